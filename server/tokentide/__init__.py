@@ -1,0 +1,1 @@
+"""Stream text from language models through Triton Inference Server."""

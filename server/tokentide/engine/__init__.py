@@ -1,0 +1,1 @@
+"""The built-in PyTorch engine. It runs in its own process: see `process.py`."""

@@ -1,0 +1,1 @@
+"""The Executor protocol and its implementations."""

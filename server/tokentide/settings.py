@@ -1,0 +1,123 @@
+"""Every setting of a deployment. `settings_loader.py` reads them from a file, variables and flags.
+
+A top-level setting `max_seq_len` is the key `max_seq_len`, the variable `TOKENTIDE_MAX_SEQ_LEN`
+and the flag `--max-seq-len`. Sections are keys of the file, or YAML in a variable.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Defaults(Section, frozen=True, kw_only=True):
+    """What a request gets when it does not say. NVIDIA's repository has each the other way."""
+
+    exclude_input_in_output: Annotated[bool, _doc("leave the prompt out of the reply")] = True
+    remove_stop_text: Annotated[bool, _doc("cut the reply before a stop string")] = True
+    temperature_samples: Annotated[
+        bool, _doc("a temperature above 0 samples, even without top_k or top_p")
+    ] = True
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    """Bounds on one request, set above what real users send."""
+
+    prompt_bytes: Annotated[Positive, _doc("all prompts, messages and tools together")] = 4 << 20
+    prompts: Annotated[Positive, _doc("prompts in one request")] = 256
+    sequences: Annotated[Positive, _doc("num_return_sequences")] = 128
+    stop_words: Annotated[Positive, _doc("stop strings or sequences")] = 64
+    bad_words: Annotated[Positive, _doc("bad words or sequences")] = 1024
+    word_bytes: Annotated[Positive, _doc("one stop or bad word")] = 1024
+    guide_bytes: Annotated[Positive, _doc("a schema, regex or grammar")] = 256 << 10
+    guide_depth: Annotated[Positive, _doc("nesting of a schema, regex or grammar")] = 64
+    top_log_probs: Annotated[Positive, _doc("top_log_probs")] = 20
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    model: Annotated[str, _doc("hub name, checkpoint folder or engine folder")] = DEFAULT_MODEL
+    tokenizer: Annotated[str | None, _doc("hub name or folder (default: the model's)")] = None
+    engine: Annotated[
+        Literal["auto", "trtllm", "builtin"], _doc("auto picks by the model and what is installed")
+    ] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], _doc("dummy makes random weights")] = "auto"
+    trust_remote_code: Annotated[bool, _doc("run Python code that comes with the model")] = False
+
+    host: Annotated[str, _doc("address to listen on")] = "127.0.0.1"
+    http_port: Annotated[Port, _doc("Triton's HTTP port")] = 8000
+    grpc_port: Annotated[Port, _doc("Triton's gRPC port")] = 8001
+    metrics_port: Annotated[Port, _doc("Prometheus metrics port")] = 8002
+    api_port: Annotated[Port, _doc("port of the OpenAI and TGI routes")] = 8080
+    api_key: Annotated[str | None, _doc("bearer token for the OpenAI and TGI routes")] = None
+
+    max_inflight: Annotated[Positive, _doc("admitted sequences, running or queued")] = 4096
+    max_seq_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None, _doc("context length in tokens (default: the model's)")
+    ] = None
+    max_batch_size: Annotated[
+        Positive | None, _doc("sequences in one engine step (default: by engine)")
+    ] = None
+    max_num_tokens: Annotated[
+        Positive | None, _doc("tokens in one engine step (default: by engine)")
+    ] = None
+    max_beam_width: Annotated[Positive | None, _doc("widest beam (default: by engine)")] = None
+    scheduler_policy: Annotated[
+        Literal["guaranteed_no_evict", "max_utilization"],
+        _doc("reserve KV blocks for max_tokens, or admit more and pause when they run out"),
+    ] = "guaranteed_no_evict"
+    kv_cache_fraction: Annotated[
+        Fraction, _doc("share of the GPU memory left by the weights that holds KV blocks")
+    ] = 0.9
+    kv_cache_tokens: Annotated[Positive | None, _doc("upper bound on the KV cache's size")] = None
+    tensor_parallel_size: Annotated[Positive, _doc("GPUs that share each layer")] = 1
+    pipeline_parallel_size: Annotated[Positive, _doc("stages that the layers are split in")] = 1
+    gpus: Annotated[
+        tuple[Count, ...] | None, _doc("indexes among the visible GPUs (default: the first ones)")
+    ] = None
+    cpu_threads: Annotated[
+        Positive | None, _doc("threads of the built-in engine on a CPU (default: all cores)")
+    ] = None
+
+    context_executors: Annotated[Count, _doc("executors that only prefill")] = 0
+    generation_executors: Annotated[Count, _doc("executors that only decode")] = 0
+    handoff_timeout_s: Annotated[
+        Seconds, _doc("how long a prefilled prompt waits for a generation executor")
+    ] = 60.0
+
+    stall_timeout_s: Annotated[
+        Seconds, _doc("an engine that has work and makes no step for this long is restarted")
+    ] = 60.0
+    drain_timeout_s: Annotated[Seconds, _doc("how long open streams get after SIGTERM")] = 30.0
+
+    defaults: Defaults = Defaults()
+    limits: Limits = Limits()
+    trtllm: Annotated[dict[str, Any], _doc("further options for TensorRT-LLM")] = {}
+    context_pool: Annotated[
+        tuple[dict[str, Any], ...], _doc("settings of each context executor, such as gpus")
+    ] = ()
+    generation_pool: Annotated[
+        tuple[dict[str, Any], ...], _doc("settings of each generation executor")
+    ] = ()
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """An executor's place in a deployment. Derived from the settings, never given by users."""
+
+    role: Literal["both", "context", "generation"] = "both"
+    device_share: float = 1.0
+    """Its share of the whole device's memory or cores, where executors have one in common."""
