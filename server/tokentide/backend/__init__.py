@@ -1,0 +1,1 @@
+"""Between Triton's tensors and the Executor: the three models of the ensemble."""

@@ -1,0 +1,1 @@
+"""Tokenizing, chat templates, stop strings and detokenizing. Imports no torch."""
