@@ -83,6 +83,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     kv_transfers: int = 0
     kv_transfer_bytes: int = 0
     kv_transfer_s: float = 0.0
+    restarts: int = 0
     executors: dict[str, "Stats"] = {}
     """Each executor of a pooled deployment, under names such as `context-0`."""
 

@@ -102,6 +102,13 @@ class Settings(Section, frozen=True, kw_only=True):
     stall_timeout_s: Annotated[
         Seconds, _doc("an engine that has work and makes no step for this long is restarted")
     ] = 60.0
+    probe_interval_s: Annotated[Seconds, _doc("time between the supervisor's probes")] = 10.0
+    probe_timeout_s: Annotated[
+        Seconds, _doc("a server that misses two probes in a row by this long is restarted")
+    ] = 10.0
+    max_restarts: Annotated[
+        Count, _doc("restarts in a row of the engine, Triton or the gateway before giving up")
+    ] = 5
     drain_timeout_s: Annotated[Seconds, _doc("how long open streams get after SIGTERM")] = 30.0
 
     defaults: Defaults = Defaults()

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ import msgspec
 import yaml
 
 from tokentide.errors import SetupError
-from tokentide.settings import Defaults, Limits, Settings
+from tokentide.settings import Defaults, Limits, Section, Settings
+from tokentide.settings_schema import describe
 
 ENV_PREFIX = "TOKENTIDE_"
 CONFIG_VARIABLE = "TOKENTIDE_CONFIG"
-_SECTIONS = {"defaults": Defaults, "limits": Limits}
-_TEXT_SETTINGS = {"model", "tokenizer", "host", "api_key"}
+_SECTIONS: dict[str, type[Section]] = {"defaults": Defaults, "limits": Limits}
+_SETTINGS = describe(Settings)
+# Kubernetes sets these in every pod for a service named tokentide, tokentide-api and so on.
+_SERVICE_LINK = re.compile(r"\w*_SERVICE_(HOST|PORT\w*)=|\w*_PORT_\d+_\w+=|\w*_PORT=(tcp|udp)://")
 
 
 def load_settings(
@@ -27,61 +30,126 @@ def load_settings(
     """`config` defaults to the file that `TOKENTIDE_CONFIG` names. Raises `SetupError`."""
     if config is None and environ.get(CONFIG_VARIABLE):
         config = Path(environ[CONFIG_VARIABLE])
-    values = _read_file(config) if config else {}
-    return to_settings(values | _read_variables(environ) | dict(overrides or {}))
+    values: dict[str, Any] = {}
+    for layer in (_read_file(config) if config else {}, _read_variables(environ), overrides or {}):
+        for name, value in _tidy(layer).items():
+            earlier = values.get(name)
+            merges = isinstance(earlier, dict) and isinstance(value, dict)
+            values[name] = {**values[name], **value} if merges else value
+    return to_settings(values)
 
 
 def to_settings(values: Mapping[str, Any]) -> Settings:
-    _check_names(values, Settings.__struct_fields__)
-    for name, section in _SECTIONS.items():
-        if isinstance(values.get(name), Mapping):
-            _check_names(values[name], section.__struct_fields__, prefix=f"{name}.")
+    for name in _dotted_names(values):
+        _check_name(name)
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$.")
-        name = path.rstrip("`")
-        value: Any = values
-        for key in re.sub(r"\[.*", "", name).split("."):
-            value = value[key]
-        shown = "" if name == "api_key" else f" (it is {value!r})"
-        raise SetupError(f"setting {name}: {problem.replace('`', '')}{shown}") from None
+        path = re.search(r"`\$\.(\w+)(?:\.(\w+))?", str(error))
+        if path is None:
+            raise SetupError(f"the settings are not valid: {error}") from None
+        name, key = path.groups()
+        setting, value = _SETTINGS[name], values[name]
+        if key:
+            name, setting, value = f"{name}.{key}", describe(_SECTIONS[name])[key], value[key]
+        received = "" if name == "api_key" else f", got {value!r}"
+        hint = " (put it in quotes)" if setting.allowed == "text" else ""
+        raise SetupError(f"setting {name} must be {setting.allowed}{received}{hint}") from None
 
 
-def _check_names(values: Iterable[Any], known: tuple[str, ...], prefix: str = "") -> None:
-    for name in values:
-        if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"; did you mean {prefix}{close[0]}?" if close else ""
-            raise SetupError(f"unknown setting {prefix}{name}{hint}")
+def parse_text(name: str, text: str) -> Any:
+    """The value of a flag or a variable. What cannot be parsed is left for `to_settings`."""
+    kind = _SETTINGS[name].kind
+    if kind == "text":
+        return text
+    if kind == "list" and not text.lstrip().startswith("["):
+        text = f"[{text}]"
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without two of its silent misreadings: repeated keys, and octal or base-60 numbers."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = _key(key.value)
+            if name in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{name} is set twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        try:
+            return int(node.value)
+        except ValueError:
+            return str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+
+
+def _key(written: Any) -> str:
+    """A key may be spelt like its flag or its variable."""
+    return str(written).replace("-", "_").lower()
+
+
+def _tidy(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """With keys as `Settings` spells them. A key left empty keeps its default."""
+    tidy = {_key(key): value for key, value in values.items() if value is not None}
+    return tidy | {
+        name: _tidy(tidy[name]) for name in _SECTIONS if isinstance(tidy.get(name), dict)
+    }
+
+
+def _dotted_names(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        yield name
+        if name in _SECTIONS and isinstance(value, Mapping):
+            yield from (f"{name}.{key}" for key in value)
+
+
+def _check_name(name: str, variable: str = "") -> None:
+    nested = [f"{n}.{key}" for n, section in _SECTIONS.items() for key in section.__struct_fields__]
+    if name in _SETTINGS or name in nested:
+        return
+    misplaced = [
+        known for known in nested if name in (known.split(".")[1], known.replace(".", "_"))
+    ]
+    close = misplaced or difflib.get_close_matches(name, [*_SETTINGS, *nested], n=1)
+    source = f" (from {variable})" if variable else ""
+    hint = f"; did you mean {close[0]}?" if close else ""
+    raise SetupError(f"unknown setting {name}{source}{hint}")
 
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = yaml.load(path.expanduser().read_bytes(), _Loader)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except yaml.MarkedYAMLError as error:
+        # Without the line itself, which may hold the API key.
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{where} is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if values is None:
         return {}
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold lines of `setting: value`")
-    # A key may be spelt like its flag, and one left empty keeps its default.
-    return {str(key).replace("-", "_"): value for key, value in values.items() if value is not None}
-
-
-def _read_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for variable, text in environ.items():
-        name = variable.removeprefix(ENV_PREFIX).lower()
-        if variable.startswith(ENV_PREFIX) and variable != CONFIG_VARIABLE and text:
-            values[name] = text if name in _TEXT_SETTINGS else _parse_variable(variable, text)
     return values
 
 
-def _parse_variable(variable: str, text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise SetupError(f"{variable} is not a valid value: {text!r}") from None
+def _read_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for variable, text in environ.items():
+        if not variable.startswith(ENV_PREFIX) or variable == CONFIG_VARIABLE or not text:
+            continue
+        if not _SERVICE_LINK.match(f"{variable}={text}"):
+            name = variable.removeprefix(ENV_PREFIX).lower()
+            _check_name(name, variable)
+            values[name] = parse_text(name, text)
+    return values

@@ -1,0 +1,21 @@
+"""Servers that many tests share. A test that harms its server starts its own."""
+
+import pytest
+
+from tests.support.models import tiny_model
+from tests.support.server import running_server
+from tokentide.settings import DEFAULT_MODEL
+
+
+@pytest.fixture(scope="session")
+def server():
+    """`tokentide serve` on `tiny_model()`."""
+    with running_server(tiny_model(), max_beam_width=4) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    """`tokentide serve` on the real default model."""
+    with running_server(DEFAULT_MODEL, max_beam_width=4) as running:
+        yield running
