@@ -1,0 +1,234 @@
+"""Prompts and options as the ensemble's input tensors.
+
+Only what a tensor cannot hold is refused here. The server checks ranges.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentide_client._errors import InvalidRequestError
+from tokentide_client._transport import Tensors
+
+Encoder = Callable[[str, Any], NDArray[Any]]
+"""Takes the option's name, for errors, and its value."""
+
+_INT32 = range(-(2**31), 2**31)
+_FLOAT32 = np.finfo(np.float32)
+_YES = np.array([[True]])
+STOP_REQUEST: Tensors = {"stop": _YES}
+
+
+def _refuse(name: str, limit: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} must be {limit}, got {value!r:.80}")
+
+
+def _flag(name: str, value: Any) -> NDArray[Any]:
+    if not isinstance(value, bool | np.bool_):
+        raise _refuse(name, "true or false", value)
+    return np.array([[value]])
+
+
+def _checked_integer(name: str, value: Any, allowed: range) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in allowed:
+        raise _refuse(name, f"a whole number up to {allowed[-1]}, and not negative", value)
+    return int(value)
+
+
+def _integer(name: str, value: Any) -> NDArray[Any]:
+    return np.array([[_checked_integer(name, value, _INT32)]], np.int32)
+
+
+def _seed(name: str, value: Any) -> NDArray[Any]:
+    return np.array([[_checked_integer(name, value, range(2**64))]], np.uint64)
+
+
+def _token_ids(name: str, values: Any) -> NDArray[Any]:
+    if not isinstance(values, list | tuple):
+        raise _refuse(name, "a list of token ids", values)
+    # The server would take a negative id for padding.
+    ids = range(_INT32.stop)
+    for value in values:
+        if type(value) is not int or value not in ids:
+            _checked_integer(f"each token id of {name}", value, ids)
+    return np.array([values], np.int32)
+
+
+def _checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise _refuse(name, "a number", value)
+    number: Any = value
+    if math.inf > abs(number) > float(_FLOAT32.max):
+        raise _refuse(name, f"at most {_FLOAT32.max:.1e} in size", value)
+    # Rounded to 0, a tiny top_p would mean "unset".
+    return math.copysign(max(abs(number), float(_FLOAT32.tiny)), number) if number else 0.0
+
+
+def _number(name: str, value: Any) -> NDArray[Any]:
+    return np.array([[_checked_number(name, value)]], np.float32)
+
+
+def _texts(name: str, values: Any) -> NDArray[Any]:
+    texts = [values] if isinstance(values, str) else values
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise _refuse(name, "text, or a list of texts", values)
+    try:
+        return np.array([[text.encode() for text in texts]], object)
+    except UnicodeEncodeError as error:
+        raise _refuse(name, "valid Unicode", error.object[error.start : error.end]) from None
+
+
+def _text(name: str, value: Any) -> NDArray[Any]:
+    if not isinstance(value, str):
+        raise _refuse(name, "text", value)
+    return _texts(name, value)
+
+
+def _as_plain_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _json(name: str, value: Any) -> NDArray[Any]:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_plain_dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+    return _text(name, text)
+
+
+# The options that are one tensor each.
+_PLAIN: dict[str, tuple[str, Encoder]] = {
+    "max_tokens": ("max_tokens", _integer),
+    "min_tokens": ("min_tokens", _integer),
+    "stop": ("stop_words", _texts),
+    "include_stop_text": ("include_stop_text", _flag),
+    "stop_token_ids": ("stop_token_ids", _token_ids),
+    "ignore_eos": ("ignore_eos", _flag),
+    "time_limit_ms": ("timeout_ms", _integer),
+    "temperature": ("temperature", _number),
+    "top_k": ("top_k", _integer),
+    "top_p": ("top_p", _number),
+    "min_p": ("min_p", _number),
+    "seed": ("seed", _seed),
+    "repetition_penalty": ("repetition_penalty", _number),
+    "presence_penalty": ("presence_penalty", _number),
+    "frequency_penalty": ("frequency_penalty", _number),
+    "bad_words": ("bad_words", _texts),
+    "n": ("num_return_sequences", _integer),
+    "beam_width": ("beam_width", _integer),
+    "length_penalty": ("length_penalty", _number),
+    "tools": ("tools", _json),
+    "chat_template_kwargs": ("chat_template_kwargs", _json),
+    "add_special_tokens": ("add_special_tokens", _flag),
+    "truncate_prompt_tokens": ("truncate_prompt_tokens", _integer),
+    "token_ids": ("return_token_ids", _flag),
+    "tokens": ("return_token_texts", _flag),
+    "logprobs": ("return_log_probs", _flag),
+    "top_logprobs": ("top_log_probs", _integer),
+    "prompt_logprobs": ("return_prompt_log_probs", _flag),
+    "skip_special_tokens": ("skip_special_tokens", _flag),
+    "timing": ("return_perf_metrics", _flag),
+}
+_OPTION_NAMES = {tensor: option for option, (tensor, _) in _PLAIN.items()} | {
+    "text_input": "prompt",
+    "input_ids": "prompt",
+    "logit_bias_ids": "logit_bias",
+    "logit_bias_weights": "logit_bias",
+}
+
+
+def in_option_names(message: str) -> str:
+    """A server's refusal names tensors. The value at its end stays as it is."""
+    claim, separator, value = message.replace(" (text_input)", "", 1).partition(", got ")
+    claim = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), claim)
+    return claim + separator + value
+
+
+def generation_inputs(prompt: Any, options: Mapping[str, Any], *, stream: bool) -> Tensors:
+    inputs = _prompt(prompt) | _options(_implied(options) | dict(options))
+    inputs["return_num_input_tokens"] = inputs["return_num_output_tokens"] = _YES
+    inputs["stream" if stream else "exclude_input_in_output"] = _YES
+    return inputs
+
+
+def command_inputs(name: str) -> Tensors:
+    return {"command": _text("command", name)}
+
+
+def tokenize_inputs(prompt: Any, options: Mapping[str, Any]) -> Tensors:
+    return command_inputs("tokenize") | _prompt(prompt) | _options(options)
+
+
+def _implied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The client's defaults, which hold whatever the server's own are set to."""
+    implied: dict[str, Any] = {"token_ids": True}
+    if options.get("stop"):
+        implied["include_stop_text"] = False
+    if options.get("temperature"):
+        implied["top_p"] = 1.0
+    if options.get("top_logprobs"):
+        implied |= {"logprobs": True, "tokens": True}
+    if "beam_width" in options:
+        implied["n"] = 1
+    return implied
+
+
+def _prompt(prompt: Any) -> Tensors:
+    if isinstance(prompt, str):
+        return {"text_input": _text("prompt", prompt)}
+    if not isinstance(prompt, list | tuple):
+        raise _refuse("prompt", "text, a list of token ids or a list of messages", prompt)
+    if not prompt:
+        raise _refuse("prompt", "at least 1 token or message long", prompt)
+    if isinstance(prompt[0], Mapping):
+        return {"messages": _json("messages", prompt)}
+    return {"input_ids": _token_ids("prompt", prompt)}
+
+
+def _options(options: Mapping[str, Any]) -> Tensors:
+    inputs = _logit_bias(options.get("logit_bias", {})) | _guide(options)
+    for option in options.keys() & _PLAIN.keys():
+        tensor, encode = _PLAIN[option]
+        inputs[tensor] = encode(option, options[option])
+    if options.get("tokens") or options.get("top_logprobs"):
+        inputs["return_token_ids"] = inputs["return_token_texts"] = _YES
+    return {tensor: array for tensor, array in inputs.items() if array.size}
+
+
+def _logit_bias(biases: Any) -> Tensors:
+    if not isinstance(biases, Mapping):
+        raise _refuse("logit_bias", "a mapping of token ids to numbers", biases)
+    if not biases:
+        return {}
+    # JSON has no keys but strings.
+    ids = [int(key) if re.fullmatch(r"[0-9]{1,10}", str(key)) else key for key in biases]
+    weights = [_checked_number("each value of logit_bias", bias) for bias in biases.values()]
+    return {
+        "logit_bias_ids": _token_ids("logit_bias", ids),
+        "logit_bias_weights": np.array([weights], np.float32),
+    }
+
+
+def _guide(options: Mapping[str, Any]) -> Tensors:
+    given = [name for name in ("json", "regex", "grammar") if options.get(name, False) is not False]
+    if not given:
+        return {}
+    if len(given) > 1:
+        raise InvalidRequestError(f"only one guide can apply, got {' and '.join(given)}")
+    name, guide = given[0], options[given[0]]
+    if name == "json" and guide is True:
+        return {"guided_decoding_guide_type": _text(name, "json")}
+    kind = {"json": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}[name]
+    encode = _json if name == "json" and isinstance(guide, Mapping) else _text
+    return {
+        "guided_decoding_guide_type": _text(name, kind),
+        "guided_decoding_guide": encode(name, guide),
+    }

@@ -1,0 +1,145 @@
+"""What the client hands back."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    text: str
+    """What it adds to the text."""
+    logprob: float | None = None
+    special: bool = False
+    top: list["Token"] = field(default_factory=list)
+    """The likeliest tokens at its place, with the option `top_logprobs`."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A piece of one sequence. The server sends several tokens at once when it is busy."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """With the option `logprobs`."""
+    tokens: list[Token] = field(default_factory=list)
+    """With the option `tokens` or `top_logprobs`."""
+    prompt_tokens: list[Token] = field(default_factory=list)
+    """With the option `prompt_logprobs`, on a sequence's first chunk."""
+    finish_reason: FinishReason | None = None
+    """On a sequence's last chunk."""
+    stopped_by: str | Token | None = None
+    """With the option `tokens`: the stop string or end token behind the reason `stop`."""
+    prompt_index: int = 0
+    sequence_index: int = 0
+
+
+def join_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """One chunk per sequence, holding all of its pieces, in the order of prompts and sequences."""
+    pieces: dict[tuple[int, int], list[Chunk]] = {}
+    for chunk in chunks:
+        pieces.setdefault((chunk.prompt_index, chunk.sequence_index), []).append(chunk)
+    return [_join(pieces[key]) for key in sorted(pieces)]
+
+
+def _join(pieces: list[Chunk]) -> Chunk:
+    last = pieces[-1]
+    if len(pieces) == 1:
+        return last
+    return Chunk(
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+        tokens=[token for piece in pieces for token in piece.tokens],
+        prompt_tokens=[token for piece in pieces for token in piece.prompt_tokens],
+        finish_reason=last.finish_reason,
+        stopped_by=last.stopped_by,
+        prompt_index=last.prompt_index,
+        sequence_index=last.sequence_index,
+    )
+
+
+@dataclass(slots=True)
+class Usage:
+    """Tokens, by the server's count."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Timing:
+    """Seconds inside the engine. None where it does not tell."""
+
+    queue_s: float | None
+    first_token_s: float | None
+    total_s: float | None
+
+
+@dataclass(slots=True)
+class Reply:
+    """The answer to one prompt. The properties show its first sequence."""
+
+    sequences: list[Chunk]
+    """Each sequence, whole. There are several with the option `n`."""
+    usage: Usage
+    timing: Timing | None = None
+    """With the option `timing`."""
+
+    @property
+    def text(self) -> str:
+        return self.sequences[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequences[0].token_ids
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.sequences[0].logprobs
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.sequences[0].finish_reason
+
+
+@dataclass(slots=True)
+class TokenSpan:
+    """A token of a prompt, and the characters `start:stop` that it covers."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Health:
+    """The server's state, and what it serves."""
+
+    state: Literal["ready", "down", "dead", "draining"]
+    cause: str = ""
+    model: str = ""
+    engine: str = ""
+    max_seq_len: int = 0
+    max_prompt_len: int = 0
+    vocab_size: int = 0
+    max_inflight: int = 0
+    inflight: int = 0
+    features: list[str] = field(default_factory=list)
+    has_chat_template: bool = False
+    template_takes_tools: bool = False
+    limits: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def ready(self) -> bool:
+        return self.state == "ready"
+
+
+def health_from_status(status: Mapping[str, Any]) -> Health:
+    """A newer server may tell more than this client knows."""
+    return Health(**{name: status[name] for name in Health.__slots__ if name in status})
