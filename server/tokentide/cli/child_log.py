@@ -1,0 +1,77 @@
+"""Passes a child's output on, without Triton's noise, and finds in it why a start failed."""
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from typing import IO
+
+_TRITON_LINE = re.compile(r"(?P<level>[IWE])\d{4} [\d:.]+ \d+ \S+\] (?P<message>.*)")
+# What Triton says on a machine without a GPU or DCGM. Our models need neither from it.
+_NOISE = re.compile(
+    r"CudaDriverHelper has not been initialized|Unable to allocate pinned system memory"
+    r"|Failed to initialize NVML|DCGM unable to start|Unable to get \w+( \w+)* for GPU"
+    r"|^Signal \(15\) received|^Cleaning up\.\.\.$"
+)
+_REFUSAL = re.compile(r"(?:\[setup\]|SetupError:|^tokentide \w+:) (?:\[setup\] )?(.+)")
+_TRITON_GIVES_UP = re.compile(r"error: creating server")
+
+
+class ChildLog:
+    """Until `release`, errors are held back: Triton reports a failed start several times over."""
+
+    def __init__(self, output: IO[bytes], *, verbose: bool) -> None:
+        self._verbose = verbose
+        self._lock = threading.Lock()
+        self._held: list[str] | None = []
+        self._refusal: str | None = None
+        self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
+        self._reader.start()
+
+    def release(self) -> None:
+        with self._lock:
+            held, self._held = self._held or [], None
+            for message in held:
+                _write(message)
+
+    def close(self) -> str | None:
+        """After the child has ended: the message of its `SetupError`, if it failed with one."""
+        self._reader.join(timeout=5)
+        if self._refusal is None:
+            self.release()
+        return self._refusal
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            for line in output:
+                with self._lock:
+                    self._handle(line.decode(errors="replace").rstrip())
+
+    def _handle(self, line: str) -> None:
+        logged = _TRITON_LINE.match(line)
+        message = _unquote(logged["message"]) if logged else line
+        refusal = _REFUSAL.search(message) if self._held is not None else None
+        if refusal and self._refusal is None:
+            self._refusal = refusal[1]
+        is_error = refusal or _TRITON_GIVES_UP.match(line) or (logged and logged["level"] == "E")
+        if self._verbose:
+            _write(line)
+        elif not message or _NOISE.search(message):
+            return
+        elif is_error and self._held is not None:
+            self._held.append(message)
+        else:
+            _write(line)  # Still quoted: it may hold a client's text, which must not forge a line.
+
+
+def _unquote(message: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(json.loads(message))
+    return message
+
+
+def _write(text: str) -> None:
+    # A closed terminal must not stop the reading, or the child would block on its full pipe.
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,117 @@
+"""Serve a model through Triton and the gateway, and keep both alive until told to stop."""
+
+import argparse
+import logging
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from tokentide.cli.launcher import find_tritonserver, triton_command
+from tokentide.cli.options import add_settings_flags, settings_from
+from tokentide.cli.ports import check_ports, local_address, resolve
+from tokentide.cli.supervisor import STOP_SIGNALS, supervise
+from tokentide.executors.selection import choose_engine
+from tokentide.model_files import find_model
+from tokentide.settings import Settings
+from tokentide_client import Client, ClientError
+
+logger = logging.getLogger("tokentide")
+
+_DEMO_PROMPT = "What causes the tides? Answer in two sentences."
+_DEMO_TOKENS = 96
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--demo", action="store_true", help="stream one reply once ready")
+    parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    started_at = time.monotonic()
+    for number in STOP_SIGNALS:
+        # Nothing needs cleaning up yet, and an ordinary exit would wait for the download's threads.
+        signal.signal(number, lambda *_: os._exit(0))
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+    settings = settings_from(args)
+    _prepare(settings)
+
+    def on_ready() -> None:
+        print(_banner(settings, time.monotonic() - started_at), flush=True)
+        if args.demo:
+            threading.Thread(target=_stream_demo, args=(settings,), daemon=True).start()
+
+    supervise(settings, on_ready, verbose=args.verbose)
+    return 0
+
+
+def _prepare(settings: Settings) -> None:
+    """Everything that can fail before launch, quickest first."""
+    check_ports(settings)
+    triton_command([])
+    choice = choose_engine(settings)
+    if find_tritonserver().bundled and not resolve(settings.host).is_loopback:
+        print(
+            f"Warning: the bundled Triton has known vulnerabilities, and {settings.host} opens it "
+            "to the network. In production, use the image built on NVIDIA's current one.",
+            file=sys.stderr,
+        )
+    print(f"Model:  {settings.model}\nEngine: {choice.reason}", flush=True)
+    # Here rather than in Triton, where the progress bars would not reach a terminal.
+    if settings.tokenizer:
+        find_model(settings.tokenizer, weights=False)
+    find_model(settings.model, weights=settings.load_format != "dummy")
+    print("Loading", flush=True)
+
+
+def _banner(settings: Settings, elapsed_s: float) -> str:
+    def address(port: int) -> str:
+        return local_address(settings.host, port)
+
+    grpc = address(settings.grpc_port)
+    default = Settings()
+    url_flag = "" if grpc == f"{default.host}:{default.grpc_port}" else f" --url {grpc}"
+    return (
+        f"Ready after {elapsed_s:.0f} s\n"
+        f"  OpenAI and TGI  http://{address(settings.api_port)}\n"
+        f"  Triton gRPC     {grpc}\n"
+        f"  Triton HTTP     http://{address(settings.http_port)}\n"
+        f"  Metrics         http://{address(settings.metrics_port)}/metrics\n"
+        f'Try: {_own_command()} generate{url_flag} "The moon pulls the sea, and"'
+    )
+
+
+def _own_command() -> str:
+    """How to call this installation, whose environment need not be active."""
+    script = Path(sys.executable).with_name("tokentide")
+    if shutil.which("tokentide") == str(script):
+        return "tokentide"
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m tokentide"
+    here = Path.cwd()
+    return shlex.quote(str(script.relative_to(here) if here in script.parents[1:] else script))
+
+
+def _stream_demo(settings: Settings) -> None:
+    print(f"\n> {_DEMO_PROMPT}", flush=True)
+    try:
+        with Client(local_address(settings.host, settings.grpc_port)) as client:
+            health = client.health()
+            limit = min(_DEMO_TOKENS, health.max_seq_len // 2)
+            messages = [{"role": "user", "content": _DEMO_PROMPT}]
+            prompt = messages if health.has_chat_template else _DEMO_PROMPT
+            for chunk in client.stream(prompt, max_tokens=limit):
+                print(chunk.text, end="", flush=True)
+    except ClientError as error:
+        logger.error("the demonstration failed: %s", error)
+    print("\n\nStill serving. Ctrl-C stops.", flush=True)

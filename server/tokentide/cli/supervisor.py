@@ -1,0 +1,75 @@
+"""Keeps Triton and the gateway serving until a signal comes, then drains them."""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+from tokentide.cli.run_files import RunFiles
+from tokentide.cli.services import Gateway, Triton
+from tokentide.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_TICK_S = 0.2
+_PROGRESS_INTERVAL_S = 15
+_EXIT_TIMEOUT_S = 5.0
+
+
+def supervise(settings: Settings, on_ready: Callable[[], None], *, verbose: bool) -> None:
+    """Returns after a drain. Raises a `TokentideError` if a start fails, or restarts do not help.
+
+    A second signal raises `SystemExit`.
+    """
+    signals: list[int] = []
+
+    def on_signal(number: int, _frame: object) -> None:
+        signals.append(number)
+        if len(signals) == 2:
+            raise SystemExit(128 + number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, on_signal)
+
+    with contextlib.ExitStack() as cleanup:
+        files = cleanup.enter_context(contextlib.closing(RunFiles()))
+        triton = Triton(settings, files, verbose=verbose)
+        gateway = Gateway(settings, verbose=verbose)
+        cleanup.callback(gateway.kill)
+        cleanup.callback(triton.kill)
+
+        def tend() -> None:
+            triton.tend()
+            if HAS_GATEWAY:
+                gateway.tend()
+            time.sleep(_TICK_S)
+
+        started_at = time.monotonic()
+        report_after_s = _PROGRESS_INTERVAL_S
+        while not signals and not (triton.ready and (gateway.ready or not HAS_GATEWAY)):
+            tend()
+            if time.monotonic() - started_at > report_after_s:
+                print(f"Still loading after {report_after_s} s", flush=True)
+                report_after_s += _PROGRESS_INTERVAL_S
+        if not signals:
+            on_ready()
+        while not signals:
+            tend()
+        if triton.ready:
+            _drain(triton, gateway, settings.drain_timeout_s)
+
+
+def _drain(triton: Triton, gateway: Gateway, timeout_s: float) -> None:
+    logger.info("stopping; open requests get %g s, and a second signal stops at once", timeout_s)
+    deadline = time.monotonic() + timeout_s
+    if not triton.drain(deadline):
+        # Killed, because on SIGTERM Triton would end gRPC streams as if they were complete.
+        triton.kill()
+    # The gateway goes first: it may still be sending what Triton has finished.
+    gateway.stop(max(deadline - time.monotonic(), _EXIT_TIMEOUT_S))
+    triton.stop(_EXIT_TIMEOUT_S)
+
+
+HAS_GATEWAY = __import__("importlib.util").util.find_spec("tokentide.cli.gateway") is not None
