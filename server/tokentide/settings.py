@@ -103,8 +103,9 @@ class Settings(Section, frozen=True, kw_only=True):
         Seconds, _doc("an engine that has work and makes no step for this long is restarted")
     ] = 60.0
     probe_interval_s: Annotated[Seconds, _doc("time between the supervisor's probes")] = 10.0
+    # A busy engine takes up to 2 s to answer a probe.
     probe_timeout_s: Annotated[
-        Seconds, _doc("a server that misses two probes in a row by this long is restarted")
+        float, Meta(ge=3, le=86400), _doc("a server that misses two probes in a row is restarted")
     ] = 10.0
     max_restarts: Annotated[
         Count, _doc("restarts in a row of the engine, Triton or the gateway before giving up")

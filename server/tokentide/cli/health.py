@@ -2,10 +2,14 @@
 
 import argparse
 import math
+import time
 
 from tokentide.cli.ports import local_address
+from tokentide.errors import UnavailableError
 from tokentide.settings_loader import load_settings
-from tokentide_client import Client, ServerError, UnavailableError
+from tokentide_client import Client
+
+_PROBE_S = 2.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,16 +35,20 @@ def seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.timeout
     with Client(args.url or _configured_url()) as client:
-        try:
-            client.probe(timeout=args.timeout)
-        except (UnavailableError, ServerError):
-            health = client.health(timeout=args.timeout) if args.live else None
-            if health is None or health.state not in ("down", "draining"):
-                raise
-            print(health.state)
-        else:
-            print("ready")
+        answer = client.probe(timeout=args.timeout)
+        # One probe waits only so long for a step, and a long prefill can take more.
+        while answer["state"] == "ready" and not answer["alive"] and not args.live:
+            left_s = deadline - time.monotonic()
+            if left_s < _PROBE_S:
+                raise UnavailableError(f"the engine made no step in {args.timeout:g} s")
+            answer = client.probe(timeout=left_s)
+    state = answer["state"]
+    report = f"{state}: {answer['cause']}" if answer["cause"] else state
+    if state == "dead" or (state != "ready" and not args.live):
+        raise UnavailableError(report)
+    print(report)
     return 0
 
 

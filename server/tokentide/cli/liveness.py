@@ -18,9 +18,10 @@ class TritonProbe:
         self._url = local_address(settings.host, settings.grpc_port)
         self._metrics = local_address(settings.host, settings.metrics_port)
         self._timeout_s = settings.probe_timeout_s
-        # An engine that does not answer is the watchdog's business first.
+        # A stalled engine is first the business of its watchdog, which spares the other engines.
         self._patience_s = settings.stall_timeout_s + 2 * settings.probe_timeout_s
-        self._failing_since: float | None = None
+        self._stuck_iteration: int | None = None
+        self._stuck_since = 0.0
 
     def find_fault(self) -> str | None:
         """Why Triton needs a restart, if it does. Raises `EngineError` when the engine is dead."""
@@ -35,31 +36,23 @@ class TritonProbe:
         return fault
 
     def _probe(self) -> str | None:
-        # A new connection each time, as a new client would need one.
-        with Client(self._url) as client:
-            try:
-                try:
-                    client.probe(timeout=self._timeout_s)
-                except RequestTimeoutError:
-                    raise
-                except ClientError as error:
-                    return self._judge_refusal(client, error)
-            except RequestTimeoutError:
-                return f"did not answer two probes of {self._timeout_s:g} s"
-            except ClientError as error:
-                return f"failed two probes: {error}"
-        self._failing_since = None
-        return None
-
-    def _judge_refusal(self, client: Client, error: ClientError) -> str | None:
-        health = client.health(timeout=self._timeout_s)
-        if health.state == "dead":
-            raise EngineError(f"the engine is dead: {health.cause}")
+        try:
+            # A new connection each time, as a new client would need one.
+            with Client(self._url) as client:
+                answer = client.probe(timeout=self._timeout_s)
+                stuck = answer["state"] == "ready" and not answer["alive"]
+                iteration = client.stats(timeout=self._timeout_s)["iteration"] if stuck else None
+        except RequestTimeoutError:
+            return f"did not answer two probes of {self._timeout_s:g} s"
+        except ClientError as error:
+            return f"failed two probes: {error}"
+        if answer["state"] == "dead":
+            raise EngineError(f"the engine is dead: {answer['cause']}")
         now = time.monotonic()
-        if self._failing_since is None or not health.ready:
-            self._failing_since = now
-        if now - self._failing_since > self._patience_s:
-            return f"says it is ready, but has failed probes for {self._patience_s:g} s: {error}"
+        if not stuck or iteration != self._stuck_iteration:
+            self._stuck_iteration, self._stuck_since = iteration, now
+        if now - self._stuck_since > self._patience_s:
+            return f"says that it is ready, but has made no token in {self._patience_s:g} s"
         return None
 
     def _scrape(self) -> str:

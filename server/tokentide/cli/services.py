@@ -17,7 +17,6 @@ from tokentide.cli.liveness import TritonProbe
 from tokentide.cli.ports import http_get, local_address, resolve
 from tokentide.cli.run_files import RunFiles
 from tokentide.cli.service import Service
-from tokentide.errors import TokentideError
 from tokentide.settings import Settings
 from tokentide.settings_loader import ENV_PREFIX
 from tokentide_client import Client, ClientError
@@ -42,7 +41,9 @@ class Triton(Service):
         """Refuse new work, and wait for open requests. False if some are left at the deadline."""
         open_requests = None
         try:
-            request_drain(self._pid)
+            if not request_drain(self._pid):
+                logger.warning("cannot drain: the tensorrt_llm model does not answer")
+                return False
             with Client(local_address(self._settings.host, self._settings.grpc_port)) as client:
                 while (left_s := deadline - time.monotonic()) > 0:
                     health = client.health(timeout=left_s)
@@ -50,7 +51,7 @@ class Triton(Service):
                     if not health.ready and not open_requests:
                         return True
                     time.sleep(0.05)
-        except (ClientError, TokentideError, OSError) as error:
+        except ClientError as error:
             logger.warning("cannot finish the drain: %s", error)
         else:
             logger.warning("drain_timeout_s has passed with %s requests open", open_requests)
