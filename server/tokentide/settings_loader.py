@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,11 @@ def load_settings(
 
 
 def to_settings(values: Mapping[str, Any]) -> Settings:
-    for name in _dotted_names(values):
-        _check_name(name)
+    _check_names(values)
+    for name, value in values.items():
+        # As from an unset shell variable. An empty key or host would open the server to everyone.
+        if isinstance(value, str) and not value.strip():
+            raise SetupError(f"setting {name} must not be empty")
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -60,7 +63,7 @@ def to_settings(values: Mapping[str, Any]) -> Settings:
 def parse_text(name: str, text: str) -> Any:
     """The value of a flag or a variable. What cannot be parsed is left for `to_settings`."""
     kind = _SETTINGS[name].kind
-    if kind == "text":
+    if kind == "text" or not text.strip():
         return text
     if kind == "list" and not text.lstrip().startswith("["):
         text = f"[{text}]"
@@ -89,6 +92,7 @@ class _Loader(yaml.SafeLoader):
             return str(node.value)
 
 
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), ["0"])
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
@@ -105,22 +109,25 @@ def _tidy(values: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _dotted_names(values: Mapping[str, Any]) -> Iterator[str]:
+def _check_names(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        yield name
+        _check_name(name, _SETTINGS)
         if name in _SECTIONS and isinstance(value, Mapping):
-            yield from (f"{name}.{key}" for key in value)
+            known = [f"{name}.{key}" for key in _SECTIONS[name].__struct_fields__]
+            for key in value:
+                _check_name(f"{name}.{key}", known)
 
 
-def _check_name(name: str, variable: str = "") -> None:
-    nested = [f"{n}.{key}" for n, section in _SECTIONS.items() for key in section.__struct_fields__]
-    if name in _SETTINGS or name in nested:
+def _check_name(name: str, known: Collection[str], source: str = "") -> None:
+    if name in known:
         return
     misplaced = [
-        known for known in nested if name in (known.split(".")[1], known.replace(".", "_"))
+        f"`{section}: {{{key}: ...}}`"
+        for section, kind in _SECTIONS.items()
+        for key in kind.__struct_fields__
+        if name in (key, f"{section}.{key}", f"{section}_{key}")
     ]
-    close = misplaced or difflib.get_close_matches(name, [*_SETTINGS, *nested], n=1)
-    source = f" (from {variable})" if variable else ""
+    close = misplaced or difflib.get_close_matches(name, known, n=1)
     hint = f"; did you mean {close[0]}?" if close else ""
     raise SetupError(f"unknown setting {name}{source}{hint}")
 
@@ -150,6 +157,6 @@ def _read_variables(environ: Mapping[str, str]) -> dict[str, Any]:
             continue
         if not _SERVICE_LINK.match(f"{variable}={text}"):
             name = variable.removeprefix(ENV_PREFIX).lower()
-            _check_name(name, variable)
+            _check_name(name, _SETTINGS, f" (from {variable})")
             values[name] = parse_text(name, text)
     return values

@@ -15,6 +15,8 @@ from tokentide.cli.launcher import find_tritonserver, triton_command
 from tokentide.cli.options import add_settings_flags, settings_from
 from tokentide.cli.ports import check_ports, local_address, resolve
 from tokentide.cli.supervisor import STOP_SIGNALS, supervise
+from tokentide.executors.factory import uses_pools
+from tokentide.executors.pool_plan import plan_pools
 from tokentide.executors.selection import choose_engine
 from tokentide.model_files import find_model
 from tokentide.settings import Settings
@@ -59,18 +61,22 @@ def _prepare(settings: Settings) -> None:
     """Everything that can fail before launch, quickest first."""
     check_ports(settings)
     triton_command([])
-    choice = choose_engine(settings)
+    engines = (
+        [plan.settings for plan in plan_pools(settings)] if uses_pools(settings) else [settings]
+    )
+    reasons = dict.fromkeys(choose_engine(engine).reason for engine in engines)
     if find_tritonserver().bundled and not resolve(settings.host).is_loopback:
         print(
             f"Warning: the bundled Triton has known vulnerabilities, and {settings.host} opens it "
             "to the network. In production, use the image built on NVIDIA's current one.",
             file=sys.stderr,
         )
-    print(f"Model:  {settings.model}\nEngine: {choice.reason}", flush=True)
+    print(f"Model:  {settings.model}\nEngine: {'; '.join(reasons)}", flush=True)
     # Here rather than in Triton, where the progress bars would not reach a terminal.
     if settings.tokenizer:
         find_model(settings.tokenizer, weights=False)
-    find_model(settings.model, weights=settings.load_format != "dummy")
+    for model, load_format in {(engine.model, engine.load_format) for engine in engines}:
+        find_model(model, weights=load_format != "dummy")
     print("Loading", flush=True)
 
 

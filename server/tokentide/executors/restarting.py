@@ -49,7 +49,7 @@ class RestartingExecutor:
         self._info = engine.info
         self._engine: Executor | None = engine
         self._outage = Health("down")
-        self._earlier = Stats()
+        self._earlier = self._latest = Stats()
         self._open: set[int] = set()
         # Our id is the engine's plus an offset above all ids of earlier engines. So no table is
         # needed to cancel a finished context-only request, and a stale id reaches no new engine.
@@ -90,7 +90,8 @@ class RestartingExecutor:
             return self._earlier
         stats = engine.stats()
         totals = {name: getattr(stats, name) + getattr(earlier, name) for name in _TOTALS}
-        return structs.replace(stats, **totals)
+        self._latest = stats = structs.replace(stats, **totals)
+        return stats
 
     def health(self) -> Health:
         engine = self._engine
@@ -132,10 +133,10 @@ class RestartingExecutor:
             if now - checked_at < _CHECK_INTERVAL_S:
                 continue
             checked_at = now
+            previous, iteration = iteration, self.stats().iteration
             if not (health := engine.health()).ready:
                 self._forward(engine, engine.await_responses(0))
                 return health.cause
-            previous, iteration = iteration, engine.stats().iteration
             if iteration != previous or not self._open:
                 progress_at = now
             elif now - progress_at > self._stall_timeout_s:
@@ -156,9 +157,8 @@ class RestartingExecutor:
         """Take the engine out of service, and end its open requests."""
         with self._lock:
             self._report(outage)
-            stats = self.stats()
             self._engine = None
-            self._earlier = Stats(**{name: getattr(stats, name) for name in _TOTALS})
+            self._earlier = Stats(**{name: getattr(self._latest, name) for name in _TOTALS})
             self._responses.put(Response(i, [], final=True, error=error) for i in self._open)
             self._open.clear()
 
@@ -195,6 +195,7 @@ class RestartingExecutor:
                 return False
             self._offset = self._next_offset
             self._earlier = structs.replace(self._earlier, restarts=self._earlier.restarts + 1)
+            self._latest = self._earlier
             self._info = engine.info
             self._engine = engine
             return True
