@@ -1,0 +1,220 @@
+"""The engine's step: plan, launch, collect, answer."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tokentide.capabilities import ExecutorInfo
+from tokentide.engine.batch import Batch, flatten
+from tokentide.engine.deadlines import Deadlines
+from tokentide.engine.guide import Matcher
+from tokentide.engine.jobs import BeamJob, Job, JobSequence, SamplingJob
+from tokentide.engine.runner import Runner
+from tokentide.engine.sampler import Chooser, Draws, Sampler
+from tokentide.engine.scheduler import Plan, Scheduler
+from tokentide.engine.ticket import SharedCache, Ticket
+from tokentide.engine.transfer import Importer, handoff_expired
+from tokentide.engine_link import Submit
+from tokentide.errors import TokentideError
+from tokentide.request import Handoff
+from tokentide.results import Response, Stats
+
+_UNUSED_ROW = Chooser([])
+
+
+@dataclass(slots=True)
+class _Launched:
+    plan: Plan[JobSequence]
+    drawing: list[JobSequence]
+    draws: Draws
+
+
+@dataclass(frozen=True)
+class EngineParts:
+    info: ExecutorInfo
+    scheduler: Scheduler[JobSequence]
+    runner: Runner
+    sampler: Sampler
+    max_batch_size: int
+    shared_cache: SharedCache | None
+    handoff_timeout_s: float
+    run_ahead: bool
+    """Launch each forward pass before the last step's tokens reach the host."""
+
+
+class Engine:
+    """Used from one thread."""
+
+    def __init__(self, parts: EngineParts) -> None:
+        self.info = parts.info
+        self.importer = Importer(parts.runner.cache.pages, parts.shared_cache)
+        self._parts = parts
+        self._scheduler = parts.scheduler
+        self._jobs: dict[int, Job] = {}
+        self._held: dict[int, JobSequence] = {}
+        self._timeouts = Deadlines()
+        self._hold_expiries = Deadlines()
+        self._import_expiries = Deadlines()
+        self._launched: _Launched | None = None
+        self._last_plan: Plan[JobSequence] = Plan()
+        self._responses: list[Response] = []
+        self._iteration = 0
+        self._prefilled_tokens = 0
+
+    def add(self, submit: Submit) -> None:
+        """Take a request. It can be cancelled from now on, and runs after `start`."""
+        request = submit.request
+        kind = BeamJob if request.beam_width > 1 else SamplingJob
+        limit = self.info.token_limit(request)
+        job = kind(submit.request_id, request, limit, submit.arrival_ns, self._scheduler)
+        self._jobs[job.id] = job
+        if request.timeout_s:
+            self._timeouts.set(job.id, submit.arrival_ns / 1e9 + request.timeout_s)
+        if request.handoff:
+            self._import_expiries.set(job.id, request.handoff.state.expires_at)
+
+    def start(self, request_id: int, matcher: Callable[[], Matcher] | None = None) -> None:
+        """`matcher` gives the compiled guide, or raises why there is none."""
+        if job := self._jobs.get(request_id):
+            try:
+                job.start(matcher() if matcher else None)
+            except TokentideError as error:
+                self._answer(job, job.fail(error))
+
+    def cancel(self, request_id: int) -> None:
+        if job := self._jobs.get(request_id):
+            self._answer(job, job.interrupt("cancelled"))
+        self._release_held(request_id)
+
+    def step(self, send: Callable[[list[Response]], None]) -> bool:
+        """Do one step and `send` what there is to say. False if there was nothing to run.
+
+        Drawing waits until the last step's tokens are known, since guides and penalties need them.
+        The forward pass does not, so the device is busy while the host works.
+        """
+        self._expire()
+        plan = self._last_plan = self._scheduler.schedule()
+        # Waiting for blocks that hand-offs still hold is no stall.
+        self._iteration += bool(plan or (self._jobs and self._held))
+        if plan:
+            self._prefilled_tokens += sum(chunk.end - chunk.start for chunk in plan.chunks)
+            self._admit(plan)
+            batch = flatten(plan)
+            self._parts.runner.cache.update_table(plan.table_updates)
+            hidden = self._parts.runner.forward(batch)
+        collected = self._collect()
+        if self._parts.run_ahead:
+            self._flush(send)
+        if plan:
+            self._launched = self._draw(plan, batch, hidden)
+        if not self._parts.run_ahead:
+            self._collect()
+            self._flush(send)
+        return bool(plan) or collected
+
+    def stats(self, **memory: Any) -> Stats:
+        scheduler, plan = self._scheduler, self._last_plan
+        active = len(self._jobs)
+        # Sequences of one request count once, and those that have finished since not at all.
+        context = len({c.sequence.job for c in plan.chunks if not c.sequence.job.done})
+        generation = min(len(plan.decodes), active - context)
+        return Stats(
+            iteration=self._iteration,
+            active_requests=active,
+            max_active_requests=self._parts.max_batch_size,
+            scheduled_requests=context + generation,
+            context_requests=context,
+            generation_requests=generation,
+            paused_requests=len(scheduler.paused),
+            context_tokens=sum(chunk.end - chunk.start for chunk in plan.chunks),
+            max_kv_blocks=scheduler.pool.num_blocks,
+            free_kv_blocks=scheduler.pool.num_free,
+            tokens_per_block=scheduler.tokens_per_block,
+            reused_kv_blocks=scheduler.reused_blocks,
+            missed_kv_blocks=scheduler.missed_blocks,
+            prefilled_tokens=self._prefilled_tokens,
+            pauses=scheduler.pauses,
+            kv_transfers=self.importer.transfers,
+            kv_transfer_bytes=self.importer.bytes,
+            kv_transfer_s=self.importer.seconds,
+            **memory,
+        )
+
+    def _expire(self) -> None:
+        for request_id in self._timeouts.take_expired():
+            job = self._jobs[request_id]
+            self._answer(job, job.interrupt("timeout"))
+        for request_id in self._import_expiries.take_expired():
+            job = self._jobs[request_id]
+            self._answer(job, job.fail(handoff_expired()))
+        for request_id in self._hold_expiries.take_expired():
+            self._release_held(request_id)
+
+    def _admit(self, plan: Plan[JobSequence]) -> None:
+        for sequence in plan.admitted:
+            job = sequence.job
+            job.first_scheduled_ns = job.first_scheduled_ns or time.monotonic_ns()
+            if sequence.imported_len and job.request.handoff:
+                self._import_expiries.clear(job.id)
+                try:
+                    self.importer.pull(job.request.handoff.state, sequence.blocks)
+                except TokentideError as error:
+                    self._answer(job, job.fail(error))
+
+    def _draw(self, plan: Plan[JobSequence], batch: Batch, hidden: Tensor) -> _Launched:
+        drawing = plan.drawing()
+        choosers = [sequence.chooser if sequence.open else _UNUSED_ROW for sequence in drawing]
+        scored = [chunk.sequence.tokens[at + 1] for chunk in plan.chunks for at in chunk.scored]
+        tokens, draws = self._parts.sampler.launch(hidden, choosers, scored)
+        self._parts.runner.remember(batch, tokens)
+        return _Launched(plan, drawing, draws)
+
+    def _collect(self) -> bool:
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return False
+        draws = launched.draws
+        draws.wait()
+        scores = iter(draws.scores)
+        for chunk in launched.plan.chunks:
+            if chunk.sequence.prompt_scores:
+                chunk.sequence.prompt_scores.values += [next(scores) for _ in chunk.scored]
+        for row, (sequence, token) in enumerate(zip(launched.drawing, draws.tokens, strict=True)):
+            sequence.pending -= 1
+            if sequence.open:
+                job = sequence.job
+                try:
+                    self._answer(job, job.accept(sequence, token, draws.details.get(row)))
+                except TokentideError as error:
+                    self._answer(job, job.fail(error))
+        return True
+
+    def _answer(self, job: Job, responses: list[Response]) -> None:
+        self._responses += responses
+        if job.done:
+            del self._jobs[job.id]
+            self._timeouts.clear(job.id)
+            self._import_expiries.clear(job.id)
+            if isinstance(job, SamplingJob) and job.prefilled:
+                responses[-1].handoff = self._hold(job, job.prefilled)
+
+    def _hold(self, job: SamplingJob, sequence: JobSequence) -> Handoff:
+        cache = self._parts.shared_cache
+        assert cache is not None, "only an engine that shares its cache takes context_only"
+        expires_at = time.monotonic() + self._parts.handoff_timeout_s
+        self._held[job.id] = sequence
+        self._hold_expiries.set(job.id, expires_at)
+        ticket = Ticket(cache, self.info.kv_layout, tuple(sequence.blocks), job.seed, expires_at)
+        return Handoff(sequence.tokens[-1], ticket)
+
+    def _release_held(self, request_id: int) -> None:
+        if sequence := self._held.pop(request_id, None):
+            self._hold_expiries.clear(request_id)
+            self._scheduler.release(sequence)
+
+    def _flush(self, send: Callable[[list[Response]], None]) -> None:
+        responses, self._responses = self._responses, []
+        send(responses)

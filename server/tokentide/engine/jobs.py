@@ -1,0 +1,278 @@
+"""A request inside the engine: its sequences, when they end, and the responses that say so."""
+
+import hashlib
+import secrets
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tokentide.engine.beam_search import Beam, BeamSearch, ends_with_stop_sequence
+from tokentide.engine.guide import Matcher
+from tokentide.engine.kernels import NO_TOKEN
+from tokentide.engine.logit_edits import EditRules, LogitEditor
+from tokentide.engine.sampler import Chooser, Details, filters_of
+from tokentide.engine.scheduler import Scheduler
+from tokentide.engine.sequence import PromptScores, Sequence
+from tokentide.errors import InvalidRequestError, TokentideError
+from tokentide.request import Request
+from tokentide.results import FinishReason, RequestMetrics, Response
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class JobSequence(Sequence):
+    job: "Job"
+    index: int
+    chooser: Chooser
+    matcher: Matcher | None = None
+    open: bool = True
+    """A step launched before it closed may still draw for it. That token is dropped."""
+    answered: bool = False
+
+
+class Job(ABC):
+    def __init__(
+        self,
+        request_id: int,
+        request: Request,
+        token_limit: int,
+        arrival_ns: int,
+        scheduler: Scheduler[JobSequence],
+    ) -> None:
+        self.id = request_id
+        self.request = request
+        self.sequences: set[JobSequence] = set()
+        """The open ones."""
+        self.done = False
+        self.first_scheduled_ns = 0
+        self._token_limit = token_limit
+        self._scheduler = scheduler
+        self._rules = EditRules(request) if EditRules.needed(request) else None
+        scores_prompt = request.prompt_logprobs and not request.handoff
+        self._prompt_scores = PromptScores(len(request.prompt_ids) - 1) if scores_prompt else None
+        self._arrival_ns = arrival_ns
+        self._first_token_ns = self._last_token_ns = 0
+        self._reused_blocks = self._new_blocks = 0
+
+    @abstractmethod
+    def start(self, matcher: Matcher | None) -> None:
+        """Queue the first sequences."""
+
+    @abstractmethod
+    def accept(self, sequence: JobSequence, token: int, details: Details | None) -> list[Response]:
+        """Take what a step drew. Raises `InvalidRequestError` if the request cannot go on."""
+
+    @abstractmethod
+    def interrupt(self, reason: FinishReason) -> list[Response]: ...
+
+    def fail(self, error: TokentideError) -> list[Response]:
+        return self._end([Response(self.id, [], error=error)])
+
+    def _note_token(self) -> None:
+        self._last_token_ns = time.monotonic_ns()
+        self._first_token_ns = self._first_token_ns or self._last_token_ns
+
+    def _chooser(self, tokens: list[int], matcher: Matcher | None = None) -> Chooser:
+        return Chooser(
+            tokens,
+            editor=LogitEditor(self._rules, matcher) if self._rules else None,
+            logprobs=self.request.logprobs,
+            top_logprobs=self.request.top_logprobs,
+        )
+
+    def _close(self, sequence: JobSequence, *, keep_blocks: bool = False) -> None:
+        self._scheduler.stop(sequence)
+        if not keep_blocks:
+            self._scheduler.release(sequence)
+        sequence.open = False
+        self.sequences.remove(sequence)
+        self._reused_blocks += sequence.reused_blocks
+        self._new_blocks += sequence.new_blocks
+
+    def _end(self, responses: list[Response]) -> list[Response]:
+        for sequence in list(self.sequences):
+            self._close(sequence)
+        self.done = responses[-1].final = True
+        responses[-1].metrics = self._metrics()
+        return responses
+
+    def _prompt_logprobs(self) -> list[float] | None:
+        scores = self._prompt_scores
+        return scores.values if scores and len(scores.values) == scores.wanted else None
+
+    def _metrics(self) -> RequestMetrics:
+        return RequestMetrics(
+            arrival_ns=self._arrival_ns,
+            first_scheduled_ns=self.first_scheduled_ns,
+            first_token_ns=self._first_token_ns,
+            last_token_ns=self._last_token_ns,
+            reused_blocks=self._reused_blocks + sum(s.reused_blocks for s in self.sequences),
+            new_blocks=self._new_blocks + sum(s.new_blocks for s in self.sequences),
+        )
+
+
+class SamplingJob(Job):
+    """Independent sequences. The prefix cache is what makes them share the prompt's blocks."""
+
+    seed = 0
+    prefilled: JobSequence | None = None
+    """Of a `context_only` request that goes on elsewhere. It still holds its blocks."""
+    _started = False
+
+    def start(self, matcher: Matcher | None) -> None:
+        request, handoff = self.request, self.request.handoff
+        seed = handoff.state.seed if handoff else request.sampling.seed
+        self.seed = secrets.randbits(64) if seed is None else seed
+        self._started = True
+        prompt_len = len(request.prompt_ids)
+        for index in range(request.num_sequences):
+            tokens = list(request.prompt_ids)
+            own_matcher = matcher.copy() if matcher and request.num_sequences > 1 else matcher
+            if handoff:
+                tokens.append(handoff.first_token)
+                if own_matcher:
+                    own_matcher.advance(handoff.first_token)
+            chooser = self._chooser(tokens, own_matcher)
+            chooser.filters = filters_of(request.sampling)
+            chooser.key = _sequence_key(self.seed, index)
+            sequence = JobSequence(
+                tokens,
+                max_len=prompt_len + (1 if request.context_only else self._token_limit),
+                open_ended=request.max_tokens is None and not request.context_only,
+                imported_len=prompt_len if handoff else 0,
+                prompt_scores=self._prompt_scores,
+                job=self,
+                index=index,
+                chooser=chooser,
+                matcher=own_matcher,
+            )
+            self.sequences.add(sequence)
+            self._scheduler.add(sequence)
+
+    def accept(self, sequence: JobSequence, token: int, details: Details | None) -> list[Response]:
+        request = self.request
+        self._note_token()
+        if token == NO_TOKEN:
+            if sequence.matcher:
+                sequence.matcher.raise_if_failed()
+            raise _nothing_allowed()
+        if token in request.end_ids:
+            response = Response(self.id, [], sequence.index, "stop", end_id=token)
+        else:
+            sequence.tokens.append(token)
+            response = Response(self.id, [token], sequence.index, self._finish_reason(sequence))
+        if details:
+            _add_logprobs(response, request, [details.logprob], [details.top])
+        if not sequence.answered:
+            sequence.answered = True
+            response.prompt_logprobs = self._prompt_logprobs()
+            response.metrics = self._metrics()
+
+        if response.finish_reason:
+            self._close(sequence)
+        elif request.context_only:
+            self._close(sequence, keep_blocks=True)
+            self.prefilled = sequence
+        return [response] if self.sequences else self._end([response])
+
+    def interrupt(self, reason: FinishReason) -> list[Response]:
+        indexes = sorted(sequence.index for sequence in self.sequences)
+        if not self._started:
+            indexes = list(range(self.request.num_sequences))
+        return self._end([Response(self.id, [], index, reason) for index in indexes])
+
+    def _finish_reason(self, sequence: JobSequence) -> FinishReason | None:
+        request, tokens = self.request, sequence.tokens
+        reply_len = len(tokens) - len(request.prompt_ids)
+        if sequence.matcher and sequence.matcher.advance(tokens[-1]):
+            return "stop"
+        if request.stop_sequences and ends_with_stop_sequence(request, tokens, reply_len):
+            return "stop"
+        return "length" if reply_len >= self._token_limit else None
+
+
+class BeamJob(Job):
+    """Each beam runs for one token as a new sequence, and finds its past in the prefix cache.
+
+    So beams share blocks with no copying, and hold nothing while they wait for one another.
+    """
+
+    _search: BeamSearch
+    _hashes: dict[int, list[bytes]]
+
+    def start(self, matcher: Matcher | None) -> None:
+        self._search = BeamSearch(self.request, self._token_limit)
+        self._hashes = {0: []}
+        self._queue_round(first=False)
+
+    def accept(self, sequence: JobSequence, token: int, details: Details | None) -> list[Response]:
+        assert details is not None
+        self._note_token()
+        self._close(sequence)
+        self._hashes[sequence.index] = sequence.hashes
+        if not self._search.report(sequence.index, details):
+            return []
+        if self._search.live:
+            self._queue_round(first=True)
+            return []
+        if not self._search.best():
+            raise _nothing_allowed()
+        return self.interrupt("stop")
+
+    def interrupt(self, reason: FinishReason) -> list[Response]:
+        beams = self._search.best()
+        beams += [Beam()] * (self.request.num_sequences - len(beams))
+        return self._end([self._response(index, beam, reason) for index, beam in enumerate(beams)])
+
+    def _queue_round(self, *, first: bool) -> None:
+        for index, beam in enumerate(self._search.live):
+            tokens = [*self.request.prompt_ids, *beam.tokens]
+            chooser = self._chooser(tokens)
+            chooser.candidates = self._search.num_candidates
+            sequence = JobSequence(
+                tokens,
+                max_len=len(tokens) + 1,
+                prompt_scores=self._prompt_scores,
+                hashes=list(self._hashes[beam.parent]),
+                job=self,
+                index=index,
+                chooser=chooser,
+            )
+            self.sequences.add(sequence)
+            self._scheduler.add(sequence, first=first)
+
+    def _response(self, index: int, beam: Beam, reason: FinishReason) -> Response:
+        over = not self._search.live
+        tokens = list(beam.tokens)
+        response = Response(self.id, tokens, index, (over and beam.finish_reason) or reason)
+        if tokens and tokens[-1] in self.request.end_ids:
+            response.end_id = tokens.pop()
+        if self.request.logprobs:
+            _add_logprobs(response, self.request, list(beam.logprobs), list(beam.top_logprobs))
+        response.prompt_logprobs = self._prompt_logprobs()
+        return response
+
+
+def _add_logprobs(
+    response: Response,
+    request: Request,
+    logprobs: list[float],
+    top_logprobs: list[list[tuple[int, float]]],
+) -> None:
+    """The lists cover the response's tokens and its end id."""
+    count = len(response.token_ids)
+    response.logprobs = logprobs[:count]
+    if request.top_logprobs:
+        response.top_logprobs = top_logprobs[:count]
+    if response.end_id is not None:
+        response.end_logprob = logprobs[count]
+
+
+def _sequence_key(seed: int, index: int) -> int:
+    digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _nothing_allowed() -> InvalidRequestError:
+    return InvalidRequestError(
+        "no token can follow: logit_bias, bad_words, min_tokens and the guide rule out every one"
+    )

@@ -1,0 +1,154 @@
+"""Bias, penalties, bans and guides: what a request changes in the logits before a draw.
+
+The host lists the few entries that change, and one indexed update applies each kind to the batch.
+"""
+
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokentide.engine.guide import Matcher
+from tokentide.engine.staging import upload
+from tokentide.request import Request, TokenIds
+
+
+class _Entries:
+    """A value for some tokens of some rows."""
+
+    def __init__(self) -> None:
+        self._rows: list[int] = []
+        self._tokens: list[NDArray[Any]] = []
+        self._values: list[NDArray[Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, row: int, tokens: NDArray[Any], values: NDArray[Any] | float) -> None:
+        if len(tokens):
+            self._rows.append(row)
+            self._tokens.append(tokens)
+            uniform = isinstance(values, float)
+            self._values.append(np.full(len(tokens), values) if uniform else np.asarray(values))
+
+    def upload(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Indexes into the flattened logits, and the values."""
+        starts = np.array(self._rows) * logits.shape[1]
+        indexes = np.repeat(starts, [len(tokens) for tokens in self._tokens])
+        indexes += np.concatenate(self._tokens)
+        values = np.concatenate(self._values, dtype=np.float32)
+        return upload(indexes, logits.device), upload(values, logits.device)
+
+
+class BatchEdits:
+    def __init__(self) -> None:
+        self.biases = _Entries()
+        self.divisors = _Entries()
+        self.penalties = _Entries()
+        self.bans = _Entries()
+        self.masks: dict[int, NDArray[np.uint8]] = {}
+
+    def __bool__(self) -> bool:
+        return any((self.biases, self.divisors, self.penalties, self.bans, self.masks))
+
+    def apply(self, logits: Tensor) -> None:
+        flat = logits.view(-1)
+        if self.biases:
+            flat.index_add_(0, *self.biases.upload(logits))
+        if self.divisors:
+            indexes, divisors = self.divisors.upload(logits)
+            seen = flat[indexes]
+            flat[indexes] = torch.where(seen > 0, seen / divisors, seen * divisors)
+        for entries in (self.penalties, self.bans):
+            if entries:
+                flat.index_add_(0, *entries.upload(logits), alpha=-1)
+        if self.masks:
+            rows = upload(np.array(list(self.masks)), logits.device)
+            packed = upload(np.stack(list(self.masks.values())), logits.device)
+            bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
+            forbidden = (packed[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+            logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
+
+
+class EditRules:
+    """One request's rules, shared by its sequences."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        bias = request.sampling.logit_bias
+        self.bias_tokens = np.array([token for token, _ in bias], np.int64)
+        self.bias_values = np.array([value for _, value in bias], np.float32)
+        self.always_banned = [words[0] for words in request.bad_sequences if len(words) == 1]
+        self.banned_after: dict[int, list[TokenIds]] = defaultdict(list)
+        for words in request.bad_sequences:
+            if len(words) > 1:
+                self.banned_after[words[-2]].append(words)
+
+    @staticmethod
+    def needed(request: Request) -> bool:
+        return bool(
+            _penalizes(request)
+            or request.sampling.logit_bias
+            or request.bad_sequences
+            or request.guide
+            or (request.min_tokens and request.end_ids)
+        )
+
+
+class LogitEditor:
+    """One sequence's state. It catches up from the tokens, so a pause or hand-off loses nothing."""
+
+    def __init__(self, rules: EditRules, matcher: Matcher | None) -> None:
+        self._rules = rules
+        self._matcher = matcher
+        self._penalizes = _penalizes(rules.request)
+        prompt_ids = rules.request.prompt_ids
+        in_prompt = set(prompt_ids) if rules.request.sampling.repetition_penalty != 1 else ()
+        self._seen = array("q", in_prompt)
+        self._reply_counts = array("f", bytes(4 * len(self._seen)))
+        self._index_of = {token: index for index, token in enumerate(self._seen)}
+        self._counted = len(prompt_ids)
+
+    def add_edits(self, edits: BatchEdits, row: int, tokens: list[int]) -> None:
+        rules, request = self._rules, self._rules.request
+        edits.biases.add(row, rules.bias_tokens, rules.bias_values)
+        if self._penalizes:
+            self._add_penalties(edits, row, tokens)
+        banned = rules.always_banned + [
+            words[-1]
+            for words in rules.banned_after.get(tokens[-1], ())
+            if tuple(tokens[1 - len(words) :]) == words[:-1]
+        ]
+        if len(tokens) - len(request.prompt_ids) < request.min_tokens:
+            banned += request.end_ids
+        edits.bans.add(row, np.array(banned, np.int64), np.inf)
+        if self._matcher:
+            edits.masks[row] = self._matcher.allowed_tokens()
+
+    def _add_penalties(self, edits: BatchEdits, row: int, tokens: list[int]) -> None:
+        for token in tokens[self._counted :]:
+            index = self._index_of.setdefault(token, len(self._seen))
+            if index == len(self._seen):
+                self._seen.append(token)
+                self._reply_counts.append(0)
+            self._reply_counts[index] += 1
+        self._counted = len(tokens)
+        sampling = self._rules.request.sampling
+        seen = np.array(self._seen)
+        if sampling.repetition_penalty != 1:
+            edits.divisors.add(row, seen, float(sampling.repetition_penalty))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.array(self._reply_counts)
+            presence = sampling.presence_penalty * (counts > 0)
+            edits.penalties.add(row, seen, presence + sampling.frequency_penalty * counts)
+
+
+def _penalizes(request: Request) -> bool:
+    sampling = request.sampling
+    return bool(
+        sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    )

@@ -1,0 +1,114 @@
+"""The built-in engine's process: takes commands between steps, and sends an update a step."""
+
+import gc
+import queue
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import psutil
+
+from tokentide.engine_link import Cancel, Command, Ready, Send, Submit, Update, run_engine
+from tokentide.results import Response
+from tokentide.settings import Placement, Settings
+
+if TYPE_CHECKING:
+    from tokentide.engine.guide import Matcher
+
+_IDLE_TICK_S = 0.25
+
+
+class _Compiled(NamedTuple):
+    request_id: int
+    guide: "Future[Matcher]"
+
+
+_Inbox = queue.SimpleQueue[Command | _Compiled]
+
+
+class _Loop:
+    def __init__(self, send: Send, inbox: _Inbox, settings: Settings, placement: Placement) -> None:
+        from tokentide.engine.assembly import assemble, choose_kernels
+        from tokentide.engine.engine import Engine
+
+        self._send_message = send
+        self._inbox = inbox
+        self._kernels = choose_kernels(settings, placement)
+        parts, self._guides = assemble(settings, placement, self._kernels)
+        self._engine = Engine(parts)
+        self._compilers = ThreadPoolExecutor(2, "guide")
+        self._compiling: dict[int, Future[Matcher]] = {}
+        self._memory: dict[str, int] = {}
+        self._next_tick = 0.0
+        self._tick()
+        self._sent_stats = self._engine.stats(**self._memory)
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk torch and transformers, mid-stream.
+        send(Ready(self._engine.info, self._sent_stats))
+
+    def run(self) -> NoReturn:
+        busy = False
+        while True:
+            try:
+                self._handle(self._inbox.get(block=not busy, timeout=_IDLE_TICK_S))
+            except queue.Empty:
+                pass
+            else:
+                for _ in range(self._inbox.qsize()):
+                    self._handle(self._inbox.get())
+            self._tick()
+            busy = self._engine.step(self._send)
+
+    def _handle(self, message: Command | _Compiled) -> None:
+        request_id = message.request_id
+        if isinstance(message, Submit):
+            self._engine.add(message)
+            request = message.request
+            if request.guide and self._guides:
+                future = self._compilers.submit(
+                    self._guides.compile, request.guide, request.end_ids
+                )
+                self._compiling[request_id] = future
+                future.add_done_callback(lambda done: self._inbox.put(_Compiled(request_id, done)))
+            else:
+                self._engine.start(request_id)
+        elif isinstance(message, Cancel):
+            self._engine.cancel(request_id)
+            if request_id in self._compiling:
+                self._compiling[request_id].cancel()
+        else:
+            del self._compiling[request_id]
+            self._engine.start(request_id, message.guide.result)
+
+    def _tick(self) -> None:
+        import torch
+
+        if time.monotonic() < self._next_tick:
+            return
+        self._next_tick = time.monotonic() + 2 * _IDLE_TICK_S
+        self._engine.importer.drop_dead_sources()
+        self._memory["cpu_memory_bytes"] = psutil.Process().memory_info().rss
+        if self._kernels.device.type == "cuda":
+            self._memory["gpu_memory_bytes"] = torch.cuda.memory_reserved()
+
+    def _send(self, responses: list[Response]) -> None:
+        stats = self._engine.stats(**self._memory)
+        if responses or stats != self._sent_stats:
+            self._sent_stats = stats
+            self._send_message(Update(responses, stats))
+
+
+def main() -> NoReturn:
+    inbox = _Inbox()
+
+    def run(settings: Settings, placement: Placement, send: Send) -> None:
+        import torch
+
+        with torch.inference_mode():
+            _Loop(send, inbox, settings, placement).run()
+
+    run_engine(run, inbox.put)
+
+
+if __name__ == "__main__":
+    main()

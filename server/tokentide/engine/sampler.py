@@ -1,0 +1,172 @@
+"""Turns hidden states into tokens and log-probabilities, on the device, without waiting for it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokentide.engine.kernels import DrawOptions, Kernels
+from tokentide.engine.logit_edits import BatchEdits, LogitEditor
+from tokentide.engine.staging import Fence, download, upload
+from tokentide.request import Sampling
+from tokentide.results import TopLogprobs
+
+ROWS_AT_ONCE = 512
+"""Bounds the memory that logits take, whatever the batch."""
+
+_KEY_STRIDE = np.uint64(0x9E3779B97F4A7C15)  # Odd, so that each position gets its own key.
+Filters = tuple[float, float, float, float]
+_GREEDY: Filters = (0, 0, 1, 0)
+
+
+def filters_of(sampling: Sampling) -> Filters | None:
+    if sampling.greedy:
+        return None
+    inverse_temperature = min(1 / sampling.temperature, 1e30)
+    # A top_p that rounded to 0 in float32 would keep no token at all.
+    top_p = max(sampling.top_p, 1e-30)
+    return inverse_temperature, min(sampling.top_k, 2**24), top_p, sampling.min_p
+
+
+@dataclass(slots=True)
+class Chooser:
+    """How one sequence picks its tokens, and what it wants to know of them."""
+
+    tokens: list[int]
+    filters: Filters | None = None
+    key: int = 0
+    editor: LogitEditor | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    candidates: int = 0
+    """For a beam: how many continuations to report."""
+
+
+@dataclass(slots=True)
+class Details:
+    logprob: float = 0.0
+    top: TopLogprobs = field(default_factory=list)
+    candidates: list[tuple[int, float, float]] = field(default_factory=list)
+    """Token, log-probability after the request's edits, and the model's own."""
+
+
+class Draws:
+    """A step's results. They may be read after `wait`."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.details: dict[int, Details] = defaultdict(Details)
+        self.scores: list[float] = []
+        self.readers: list[Callable[[], None]] = []
+        self.fence: Fence | None = None
+
+    def wait(self) -> None:
+        if self.fence:
+            self.fence.wait()
+        for read in self.readers:
+            read()
+        self.readers.clear()
+
+
+class Sampler:
+    def __init__(self, logits: Callable[[Tensor], Tensor], kernels: Kernels) -> None:
+        self._logits = logits
+        self._kernels = kernels
+
+    def launch(
+        self, hidden: Tensor, choosers: Sequence[Chooser], scored_tokens: Sequence[int]
+    ) -> tuple[Tensor, Draws]:
+        """The first rows of `hidden` draw a token each; the rest score the given tokens."""
+        device, draws = self._kernels.device, Draws()
+        drawing, scoring = hidden[: len(choosers)], hidden[len(choosers) :]
+        parts = []
+        for first in range(0, len(choosers), ROWS_AT_ONCE):
+            rows = slice(first, first + ROWS_AT_ONCE)
+            parts.append(self._draw(self._logits(drawing[rows]), choosers[rows], first, draws))
+        for first in range(0, len(scored_tokens), ROWS_AT_ONCE):
+            rows = slice(first, first + ROWS_AT_ONCE)
+            self._score(self._logits(scoring[rows]), scored_tokens[rows], draws)
+        if not parts:
+            parts.append(torch.empty(0, dtype=torch.int32, device=device))
+        tokens = parts[0] if len(parts) == 1 else torch.cat(parts)
+        on_host = download(tokens)
+        draws.readers.append(lambda: draws.tokens.extend(on_host.tolist()))
+        draws.fence = Fence(device)
+        return tokens, draws
+
+    def _draw(
+        self, logits: Tensor, choosers: Sequence[Chooser], first: int, draws: Draws
+    ) -> Tensor:
+        edits = BatchEdits()
+        detailed = []
+        for row, chooser in enumerate(choosers):
+            if chooser.editor:
+                chooser.editor.add_edits(edits, row, chooser.tokens)
+            if chooser.logprobs or chooser.candidates:
+                detailed.append(row)
+        if detailed:
+            rows = upload(np.array(detailed), logits.device)
+            logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
+        beams = [index for index, row in enumerate(detailed) if choosers[row].candidates]
+        if edits or beams:
+            logits = logits.float()
+        if beams:
+            # Beams compare scores across rows, so their edits apply to log-probabilities.
+            beam_indexes = upload(np.array(beams), logits.device)
+            logits[rows[beam_indexes]] = logprobs[beam_indexes]
+        edits.apply(logits)
+        tokens = self._kernels.draw(logits, _options(choosers))
+
+        if detailed:
+            wanted = [(choosers[row], draws.details[first + row]) for row in detailed]
+            draws.readers.append(_read_logprobs(logprobs, tokens[rows], wanted))
+        if beams:
+            edited, own = logits[rows[beam_indexes]], logprobs[beam_indexes]
+            draws.readers.append(_read_candidates(edited, own, [wanted[i] for i in beams]))
+        return tokens
+
+    def _score(self, logits: Tensor, tokens: Sequence[int], draws: Draws) -> None:
+        targets = upload(np.array(tokens)[:, None], logits.device)
+        scores = download(logits.log_softmax(-1, dtype=torch.float32).gather(1, targets))
+        draws.readers.append(lambda: draws.scores.extend(scores.flatten().tolist()))
+
+
+def _options(choosers: Sequence[Chooser]) -> DrawOptions | None:
+    if not any(chooser.filters for chooser in choosers):
+        return None
+    filters = np.array([chooser.filters or _GREEDY for chooser in choosers], np.float32)
+    keys = np.array([chooser.key for chooser in choosers], np.uint64)
+    positions = np.array([len(chooser.tokens) for chooser in choosers], np.uint64)
+    return DrawOptions(filters, (keys + positions * _KEY_STRIDE).view(np.int64))
+
+
+def _read_logprobs(
+    logprobs: Tensor, tokens: Tensor, wanted: list[tuple[Chooser, Details]]
+) -> Callable[[], None]:
+    chosen = download(logprobs.gather(1, tokens.long().clamp(min=0)[:, None]))
+    top = logprobs.topk(max(chooser.top_logprobs for chooser, _ in wanted))
+    top_tokens, top_values = download(top.indices), download(top.values)
+
+    def read() -> None:
+        rows = zip(wanted, chosen.tolist(), top_tokens.tolist(), top_values.tolist(), strict=True)
+        for (chooser, details), (logprob,), row_tokens, row_values in rows:
+            details.logprob = logprob
+            details.top = list(zip(row_tokens, row_values, strict=True))[: chooser.top_logprobs]
+
+    return read
+
+
+def _read_candidates(
+    edited: Tensor, own: Tensor, wanted: list[tuple[Chooser, Details]]
+) -> Callable[[], None]:
+    best = edited.topk(min(edited.shape[1], max(chooser.candidates for chooser, _ in wanted)))
+    columns = [download(part) for part in (best.indices, best.values, own.gather(1, best.indices))]
+
+    def read() -> None:
+        for (chooser, details), *row in zip(wanted, *(c.tolist() for c in columns), strict=True):
+            details.candidates = list(zip(*row, strict=True))[: chooser.candidates]
+
+    return read
