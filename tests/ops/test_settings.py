@@ -110,7 +110,7 @@ def test_the_variables_that_kubernetes_adds_for_services_are_not_settings(load):
         ("limits: {promts: 3}", "unknown setting limits.promts; did you mean limits.prompts?"),
         ("stop_words: 3", "unknown setting stop_words; did you mean `limits: {stop_words: ...}`?"),
         ("limits.prompts: 3", "did you mean `limits: {prompts: ...}`?"),
-        ("engine: vllm", "setting engine must be auto, trtllm or builtin, got 'vllm'"),
+        ("engine: vllm", "setting engine must be auto, builtin or trtllm, got 'vllm'"),
         ("api_port: 70000", "setting api_port must be a whole number from 1 to 65535, got 70000"),
         ("max_seq_len: 4k", "setting max_seq_len must be a whole number from 2 up, got '4k'"),
         ("kv_cache_fraction: 90", "must be a number above 0 and at most 1, got 90"),
