@@ -18,6 +18,7 @@ ENV_PREFIX = "TOKENTIDE_"
 CONFIG_VARIABLE = "TOKENTIDE_CONFIG"
 _SECTIONS: dict[str, type[Section]] = {"defaults": Defaults, "limits": Limits}
 _SETTINGS = describe(Settings)
+_UNSEEN = {b"\t": "; use spaces, not tabs", b"\xc2\xa0": "; the file holds non-breaking spaces"}
 # Kubernetes sets these in every pod for a service named tokentide, tokentide-api and so on.
 _SERVICE_LINK = re.compile(r"\w*_SERVICE_(HOST|PORT\w*)=|\w*_PORT_\d+_\w+=|\w*_PORT=(tcp|udp)://")
 
@@ -134,13 +135,15 @@ def _check_name(name: str, known: Collection[str], source: str = "") -> None:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(path.expanduser().read_bytes(), _Loader)
+        content = path.expanduser().read_bytes()
+        values = yaml.load(content, _Loader)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         # Without the line itself, which may hold the API key.
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{where} is not valid YAML: {error.problem}") from None
+        hints = "".join(hint for mark, hint in _UNSEEN.items() if mark in content)
+        raise SetupError(f"{path}{where} is not valid YAML: {error.problem}{hints}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if values is None:

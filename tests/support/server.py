@@ -59,6 +59,9 @@ class Server:
         """The process of `preprocessing`, `tensorrt_llm` or `postprocessing`."""
         return next(p for p in self.triton().children() if f"/{model}/" in p.cmdline()[1])
 
+    def gateway(self):
+        return next(p for p in self.descendants() if p.cmdline()[2:4] == ["tokentide", "gateway"])
+
     def engines(self):
         """The built-in engine's processes."""
         return self.stub("tensorrt_llm").children()

@@ -1,0 +1,95 @@
+"""Every way in which `serve` ends. None leaves a process or a file."""
+
+import signal
+
+import pytest
+
+from tests.ops.harm import Footprint, gateway_health, health_command, open_streams, state
+from tests.support.models import tiny_model
+from tests.support.server import running_server, wait_until
+from tokentide_client import Client, OverloadedError, UnavailableError
+
+PATIENCE_S = 120
+
+
+def test_a_full_server_is_left_alone_and_sigterm_lets_its_ten_replies_finish():
+    with (
+        running_server(tiny_model(), max_inflight=10, drain_timeout_s=300) as server,
+        Client(server.grpc_url, max_retries=0) as client,
+    ):
+        footprint, (engine,) = Footprint(server), server.engines()
+        handles = open_streams(client, 10, max_tokens=600)
+        engine.suspend()  # Holds the replies half done, however slow this test is.
+        with pytest.raises(OverloadedError):
+            client.generate("One too many")
+        assert health_command(server, "--live").stdout == "ready\n"
+
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: state(server) == "draining")
+        assert gateway_health(server) == 503
+        assert health_command(server).returncode == 1
+        assert health_command(server, "--live").returncode == 0
+        with pytest.raises(UnavailableError):
+            client.generate("Too late")
+        assert not any(handle.done for handle in handles)
+        engine.resume()
+
+        for handle in handles:
+            reply = handle.result(PATIENCE_S)
+            assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 600)
+        assert server.process.wait(PATIENCE_S) == 0
+        assert footprint.left() == []
+
+
+@pytest.mark.parametrize(
+    ("drain_timeout_s", "signals", "status"),
+    [
+        pytest.param(1, [signal.SIGINT], 0, id="the grace period ends"),
+        pytest.param(3000, [signal.SIGTERM, signal.SIGINT], 130, id="a second signal"),
+        pytest.param(3000, [signal.SIGKILL], -9, id="SIGKILL"),
+    ],
+)
+def test_a_stream_that_is_cut_off_gets_an_error(drain_timeout_s, signals, status):
+    with (
+        running_server(tiny_model(), drain_timeout_s=drain_timeout_s) as server,
+        Client(server.grpc_url) as client,
+    ):
+        footprint = Footprint(server)
+        (handle,) = open_streams(client, 1)
+        server.engines()[0].suspend()
+        for number in signals:
+            server.process.send_signal(number)
+            if number == signal.SIGTERM:
+                wait_until(lambda: state(server) == "draining")
+        assert server.process.wait(PATIENCE_S) == status
+        with pytest.raises(UnavailableError):
+            handle.result(PATIENCE_S)
+        wait_until(lambda: not footprint.left(), "processes and files to go")
+        assert "Traceback" not in server.log()
+
+
+def test_a_signal_while_the_model_loads_stops_it():
+    with running_server(tiny_model(), wait=False) as server:
+        wait_until(lambda: any(p.name().startswith("triton_") for p in server.descendants()))
+        footprint = Footprint(server)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE_S) == 0
+        assert footprint.left() == []
+        assert "Ready" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (lambda server: server.engines()[0], "the engine is dead: "),
+        (lambda server: server.triton(), "Triton was killed by signal 9"),
+    ],
+    ids=["engine", "Triton"],
+)
+def test_a_failure_beyond_max_restarts_ends_serve_with_the_cause(part, cause):
+    with running_server(tiny_model(), max_restarts=0, probe_interval_s=0.2) as server:
+        footprint = Footprint(server)
+        part(server).kill()
+        assert server.process.wait(PATIENCE_S) == 1
+        assert server.log().splitlines()[-1].startswith(f"tokentide serve: {cause}")
+        assert footprint.left() == []
