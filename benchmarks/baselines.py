@@ -1,0 +1,128 @@
+"""The two yardsticks: the model's matrix products alone, and transformers' `generate`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tokentide.bench.measurement import Measurement
+from tokentide.bench.workload import Load, Workload
+from tokentide.model_files import find_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+# Larger batches make a token no cheaper.
+_PREFILL_TOKENS, _DECODE_TOKENS = 8192, 1024
+# `generate` keeps a whole static batch's activations and cache at once.
+_GENERATE_BATCH, _GENERATE_TOKENS = 256, 128 * 1024
+
+
+def _time_s(work: Callable[[], object]) -> float:
+    start_s = time.perf_counter()
+    work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start_s
+
+
+class Floor:
+    """The speed of a Llama-shaped model if attention, norms, sampling and the host were free."""
+
+    def __init__(self, model: str) -> None:
+        config = AutoConfig.from_pretrained(find_model(model, weights=False))
+        hidden, inner = config.hidden_size, config.intermediate_size
+        head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+        queries = config.num_attention_heads * head_size
+        keys = config.num_key_value_heads * head_size
+        # Query, key and value are one product, as are gate and up.
+        shapes = [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden)]
+        shapes.append((hidden, inner))
+        self._layers = [self._random(*shape) for shape in shapes * config.num_hidden_layers]
+        self._head = self._random(config.vocab_size, hidden)
+        self._step_s = cache(self._time_step)
+
+    def measure(self, workload: Workload, load: Load) -> Measurement:
+        streams = load.concurrency or 1
+        batch = min(streams, _DECODE_TOKENS)
+        token_s = self._step_s(batch, head=True) / batch
+        # A lone stream's floor is its decoding speed. A batch pays for its prompts too.
+        if streams > 1:
+            batch = min(streams * workload.input_tokens, _PREFILL_TOKENS)
+            prompt_s = self._step_s(batch, head=False) / batch * workload.input_tokens
+            token_s += prompt_s / workload.output_tokens
+        return Measurement(target="floor", workload=workload, load=load, tokens_per_s=1 / token_s)
+
+    @staticmethod
+    def _random(*shape: int) -> torch.Tensor:
+        # Zeros would draw less power, and so run at a higher clock than a real model.
+        return torch.empty(shape, dtype=DTYPE, device=DEVICE).normal_(std=0.02)
+
+    def _time_step(self, tokens: int, *, head: bool) -> float:
+        weights = [*self._layers, self._head] if head else self._layers
+        inputs = {width: self._random(tokens, width) for width in {w.shape[1] for w in weights}}
+
+        def products() -> None:
+            for weight in weights:
+                torch.nn.functional.linear(inputs[weight.shape[1]], weight)
+
+        step: Callable[[], None] = products
+        _time_s(step)
+        if DEVICE == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                products()
+            step = graph.replay
+        repeats = min(30, max(3, int(0.3 / _time_s(step))))
+        step_s = statistics.median(_time_s(step) for _ in range(repeats))
+        note = "" if head else " without the head"
+        print(f"  floor: {step_s * 1000:.2f} ms for {tokens} tokens{note}", flush=True)
+        return step_s
+
+
+class Generate:
+    """One static batch, not streamed: as many of the load's streams as fit."""
+
+    def __init__(self, model: str, *, dummy: bool) -> None:
+        folder = find_model(model, weights=not dummy)
+        if dummy:
+            with torch.device(DEVICE):
+                config = AutoConfig.from_pretrained(folder)
+                self._model = AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+        else:
+            self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
+        self._model.generation_config.eos_token_id = None
+
+    def measure(self, workload: Workload, load: Load) -> Measurement:
+        fitting = _GENERATE_TOKENS // (workload.input_tokens + workload.output_tokens)
+        batch = max(1, min(load.concurrency or 1, _GENERATE_BATCH, fitting))
+        load = Load(concurrency=batch, requests=batch)
+        jobs = workload.plan(load, np.random.default_rng()).jobs
+        prompts = torch.tensor([job.prompt for job in jobs], device=DEVICE)
+        sampling = workload.sampling
+        options = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        generate = partial(
+            self._model.generate,
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            pad_token_id=0,
+            do_sample=not sampling.greedy,
+            **({} if sampling.greedy else options),
+        )
+        _time_s(partial(generate, max_new_tokens=2))
+        start_s = time.perf_counter()
+        replies = generate(max_new_tokens=workload.output_tokens)[:, prompts.shape[1] :].cpu()
+        wall_s = time.perf_counter() - start_s
+        return Measurement(
+            target="generate",
+            workload=workload,
+            load=load,
+            tokens_per_s=replies.numel() / wall_s,
+            completed=batch,
+            wall_s=wall_s,
+            input_tokens=prompts.numel(),
+            output_tokens=replies.numel(),
+        )

@@ -1,0 +1,74 @@
+"""What the benchmark scripts share: the model's flags, the machine's name and failure handling."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from benchmarks.make_model import write_model
+from tokentide.errors import TokentideError
+from tokentide.settings import Settings
+from tokentide.settings_loader import load_settings
+
+_STARTED_S = time.monotonic()
+
+
+def add_model_flags(parser: argparse.ArgumentParser, out: str) -> None:
+    parser.add_argument("--model", help="a folder without weights gets random ones")
+    parser.add_argument("--config", type=Path, help="settings; TOKENTIDE_* variables work too")
+    parser.add_argument("--out", type=Path, default=Path("build") / out, help="folder for results")
+
+
+def model_settings(model: str | None, config: Path | None, scratch: Path) -> Settings:
+    """Without a model, Llama-3.1-8B's shape is written to the scratch folder."""
+    folder = Path(model) if model else scratch / "llama-3.1-8b-shape"
+    if model is None:
+        write_model(folder)
+    overrides = {"model": model or str(folder)}
+    if folder.is_dir() and not any(folder.glob("*.safetensors")):
+        overrides["load_format"] = "dummy"
+    return load_settings(config, overrides)
+
+
+def changed_settings(settings: Settings) -> dict[str, Any]:
+    """Those that differ from the defaults, less the model and the secret."""
+    defaults = msgspec.to_builtins(Settings())
+    return {
+        name: value
+        for name, value in msgspec.to_builtins(settings).items()
+        if value != defaults[name] and name not in ("model", "api_key")
+    }
+
+
+def describe_machine() -> str:
+    cores = f"{len(psutil.Process().cpu_affinity() or [])} {platform.machine()} cores"
+    if not shutil.which("nvidia-smi"):
+        return cores
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    gpus = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    return ", ".join([*gpus, cores])
+
+
+def progress(text: str) -> None:
+    print(f"[{time.monotonic() - _STARTED_S:.0f} s] {text}", flush=True)
+
+
+@contextmanager
+def surviving(what: str, failures: list[str]) -> Iterator[None]:
+    """Note a failure and go on, so that one broken part does not cost the others their figures."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, TokentideError):
+            traceback.print_exc()
+        failures.append(f"{what}: {error}")
+        progress(f"FAILED {failures[-1]}")

@@ -1,0 +1,135 @@
+"""The ensemble over gRPC, one request per stream.
+
+Requests are encoded ahead of time and replies are read without NumPy, which costs a fraction of
+what a general client does.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+
+from tokentide.bench.measurement import Record
+from tokentide.bench.remote import CONNECT_TIMEOUT_S
+from tokentide.bench.workload import Job
+from tokentide.errors import SetupError
+from tokentide.request import Sampling
+
+# The server is reached directly, and each channel has a connection of its own.
+CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
+_STRING_PREFIX_BYTES = 4
+
+
+def stream_method(channel: Any) -> Any:
+    """Takes an encoded request. On the wire, this is a two-way stream that sends one message."""
+    return channel.unary_stream(
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        response_deserializer=ModelStreamInferResponse.FromString,
+    )
+
+
+def encode_inputs(inputs: Mapping[str, tuple[str, Any]], request_id: str = "") -> bytes:
+    """A request to the ensemble, from each input's Triton type and value."""
+    request = ModelInferRequest(model_name="ensemble", id=request_id)
+    for name, (datatype, value) in inputs.items():
+        array = np.array(value, dtype=triton_to_np_dtype(datatype)).reshape(1, -1)
+        request.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        content = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
+        request.raw_input_contents.append(content)
+    return bytes(request.SerializeToString())
+
+
+def job_inputs(job: Job, sampling: Sampling) -> dict[str, tuple[str, Any]]:
+    inputs: dict[str, tuple[str, Any]] = {
+        "max_tokens": ("INT32", job.max_tokens),
+        "stream": ("BOOL", True),
+        "ignore_eos": ("BOOL", True),
+        "return_num_output_tokens": ("BOOL", True),
+    }
+    if isinstance(job.prompt, str):
+        inputs |= {"text_input": ("BYTES", job.prompt), "return_num_input_tokens": ("BOOL", True)}
+    else:
+        inputs |= {"input_ids": ("INT32", job.prompt), "input_lengths": ("INT32", len(job.prompt))}
+    if not sampling.greedy:
+        inputs |= {
+            "temperature": ("FP32", sampling.temperature),
+            "top_k": ("INT32", sampling.top_k),
+            "top_p": ("FP32", sampling.top_p),
+        }
+    return inputs
+
+
+def read_chunk(message: Any, record: Record) -> None:
+    """Add one response to the record: its tokens, or its error."""
+    if message.error_message:
+        record.error = message.error_message
+        return
+    outputs = _outputs(message)
+    if tokens := int.from_bytes(outputs.get("num_output_tokens", b""), "little"):
+        record.chunks_s.append(time.monotonic())
+        record.output_tokens += tokens
+    if "num_input_tokens" in outputs:
+        record.input_tokens = int.from_bytes(outputs["num_input_tokens"], "little")
+    if reason := outputs.get("finish_reason", b"")[_STRING_PREFIX_BYTES:]:
+        record.finish_reason = reason.decode()
+
+
+def describe_failure(error: Any) -> str:
+    return f"gRPC {error.code().name}: {error.details()}"
+
+
+def _outputs(message: Any) -> dict[str, bytes]:
+    response = message.infer_response
+    names = (output.name for output in response.outputs)
+    return dict(zip(names, response.raw_output_contents, strict=True))
+
+
+class EnsembleWire:
+    name = "ensemble"
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def describe(self) -> str:
+        request = encode_inputs({"command": ("BYTES", "status")})
+        with grpc.insecure_channel(self._url, CHANNEL_OPTIONS) as channel:
+            try:
+                message, *_ = stream_method(channel)(request, timeout=CONNECT_TIMEOUT_S)
+            except grpc.RpcError as error:
+                raise SetupError(
+                    f"no server answers gRPC at {self._url} ({error.code().name}); "
+                    "start one with `tokentide serve`"
+                ) from None
+        if message.error_message:
+            raise SetupError(f"{self._url} is not a Tokentide server: {message.error_message}")
+        status = json.loads(_outputs(message)["text_output"][_STRING_PREFIX_BYTES:])
+        if status["state"] != "ready":
+            raise SetupError(f"the server at {self._url} is {status['state']} {status['cause']}")
+        return f"{status['model']}, {status['engine']}"
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Any]:
+        async with grpc.aio.insecure_channel(self._url, CHANNEL_OPTIONS) as channel:
+            # If the server has gone, each request reports it.
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
+            yield stream_method(channel)
+
+    def encode(self, job: Job, sampling: Sampling) -> bytes:
+        return encode_inputs(job_inputs(job, sampling))
+
+    async def send(self, link: Any, body: bytes, record: Record, timeout_s: float) -> None:
+        call = link(body, timeout=timeout_s)
+        try:
+            # Read to the end, even after an error: leaving early would be a gRPC cancel.
+            while (message := await call.read()) is not grpc.aio.EOF:
+                read_chunk(message, record)
+        except grpc.RpcError as error:
+            record.error = describe_failure(error)

@@ -1,0 +1,141 @@
+"""What a measurement sends: its prompts, their lengths, and when each leaves."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from tokentide.errors import SetupError
+from tokentide.request import Sampling
+
+# Ordinary tokens in every real vocabulary, so all targets get the same ids without being asked.
+_ID_RANGE = (100, 1000)
+# With a space in front, each is one token in the common vocabularies.
+_WORDS = (  # noqa: SIM905
+    "the and for are but not you all any can had her was one our out day get has him his how man "
+    "new now old see two way who boy did its let put say she too use air art bad bed big box car "
+    "cut dog end eye far few hot job key law low map red run sea set sun top war"
+).split()
+_TAG_WORDS = 5
+_POISSON_DEFAULT_S = 10
+
+
+class Job(Struct, frozen=True):
+    """One request. The end id is ignored, so the reply has `max_tokens` tokens."""
+
+    prompt: str | list[int]
+    max_tokens: int
+    due_s: float | None = None
+    """When it leaves, from the start. None is as soon as a stream is free."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    jobs: list[Job]
+    concurrency: int
+    sampling: Sampling
+    timeout_s: float
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """Either `concurrency` streams that are kept busy, or Poisson arrivals at `rate` a second."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+    requests: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else str(self.concurrency)
+
+    def request_count(self) -> int:
+        if self.requests:
+            return self.requests
+        if self.rate:
+            return max(4, math.ceil(self.rate * _POISSON_DEFAULT_S))
+        return max(4, 2 * (self.concurrency or 1))
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    input_tokens: int = 128
+    output_tokens: int = 128
+    text: bool = False
+    """Send one word per input token, not ids, so that tokenizing is measured too."""
+    prompt_file: str | None = None
+    allow_reuse: bool = False
+    """Send a file's prompts unchanged, though the server may have their prefixes cached."""
+    sampling: Sampling = Sampling()
+    timeout_s: float = 600.0
+
+    @property
+    def label(self) -> str:
+        prompts = Path(self.prompt_file).name if self.prompt_file else self.input_tokens
+        return f"{prompts}/{self.output_tokens}{'' if self.sampling.greedy else ' sampled'}"
+
+    def plan(self, load: Load, rng: np.random.Generator) -> Plan:
+        count = load.request_count()
+        jobs = self._jobs(count, rng)
+        if load.rate:
+            gaps_s = rng.exponential(1 / load.rate, count)
+            due_s = (np.cumsum(gaps_s) - gaps_s[0]).tolist()
+            jobs = [Job(job.prompt, job.max_tokens, s) for job, s in zip(jobs, due_s, strict=True)]
+        return Plan(
+            jobs=jobs,
+            concurrency=min(load.concurrency or count, count),
+            sampling=self.sampling,
+            timeout_s=self.timeout_s,
+        )
+
+    def _jobs(self, count: int, rng: np.random.Generator) -> list[Job]:
+        if self.prompt_file:
+            lines = read_prompts(Path(self.prompt_file), self.output_tokens)
+            jobs = [lines[index % len(lines)] for index in range(count)]
+            if self.allow_reuse:
+                return jobs
+            return [
+                Job(f"{random_text(_TAG_WORDS, rng)}\n{job.prompt}", job.max_tokens) for job in jobs
+            ]
+        if self.text:
+            prompts = [random_text(self.input_tokens, rng) for _ in range(count)]
+        else:
+            prompts = rng.integers(*_ID_RANGE, size=(count, self.input_tokens)).tolist()
+        return [Job(prompt, self.output_tokens) for prompt in prompts]
+
+
+def random_text(words: int, rng: np.random.Generator) -> str:
+    return " ".join(rng.choice(_WORDS, words))
+
+
+def read_prompts(path: Path, max_tokens: int) -> list[Job]:
+    """One prompt a line. A `.jsonl` file has objects with `prompt` and optionally `max_tokens`."""
+    try:
+        lines = path.read_text(encoding="utf-8").split("\n")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text") from None
+    jobs = [
+        _json_job(line, max_tokens, f"{path}, line {number}")
+        if path.suffix == ".jsonl"
+        else Job(line, max_tokens)
+        for number, line in enumerate(lines, 1)
+        if line.strip()
+    ]
+    if not jobs:
+        raise SetupError(f"{path} holds no prompt")
+    return jobs
+
+
+def _json_job(line: str, max_tokens: int, place: str) -> Job:
+    try:
+        entry: Any = json.loads(line)
+    except (ValueError, RecursionError):
+        raise SetupError(f"{place} is not valid JSON") from None
+    if not isinstance(entry, dict) or not isinstance(entry.get("prompt"), str):
+        raise SetupError(f'{place} must be an object with the string "prompt"')
+    limit = entry.get("max_tokens", max_tokens)
+    if type(limit) is not int or not 1 <= limit < 2**31:
+        raise SetupError(f"{place}: max_tokens must be a positive 32-bit integer, got {limit!r}")
+    return Job(entry["prompt"], limit)
