@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 
 from msgspec.structs import replace
@@ -27,6 +28,8 @@ from tokentide.request import Request
 from tokentide.results import Health, Response, Stats
 from tokentide.settings import Placement, Settings
 
+_STDERR = 2
+
 
 class ChildProcessExecutor:
     def __init__(self, module: str, settings: Settings, placement: Placement) -> None:
@@ -36,7 +39,7 @@ class ChildProcessExecutor:
         self._lock = threading.Lock()
         self._open: set[int] = set()
         self._health = Health("ready")
-        self._process, self._connection = _spawn(module)
+        self._process, self._connection = spawn(module)
         try:
             self._connection.send((settings, placement))
             ready = self._receive()
@@ -101,7 +104,7 @@ class ChildProcessExecutor:
         try:
             message: Ready | Update | Failed = self._connection.recv()
         except (EOFError, OSError):
-            return Failed(f"the engine's process {_describe_exit(self._kill())}")
+            return Failed(f"the engine's process {describe_exit(self._kill())}")
         return message
 
     def _read_updates(self) -> None:
@@ -142,22 +145,29 @@ class ChildProcessExecutor:
         return self._process.wait()
 
 
-def _spawn(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
+def spawn(
+    module: str, environ: Mapping[str, str] = os.environ, *, detached: bool = False
+) -> tuple["subprocess.Popen[bytes]", Connection]:
+    """Run a module, whose one argument is the descriptor of the connection's other end.
+
+    A detached process leads a session of its own, and its output goes to standard error.
+    """
     ours, theirs = socket.socketpair()
     with theirs:
-        # The import path is handed on because Triton's stub builds its own.
-        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        # The import path is handed on because Triton's stub builds its own, without PYTHONPATH.
+        python_path = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), *sys.path]))
         process = subprocess.Popen(
             [sys.executable, "-m", module, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
-            env=environment,
+            stdout=_STDERR if detached else None,
+            start_new_session=detached,
+            env={"HF_HUB_DISABLE_PROGRESS_BARS": "1", **environ, "PYTHONPATH": python_path},
         )
     return process, Connection(ours.detach())
 
 
-def _describe_exit(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""

@@ -1,0 +1,157 @@
+"""What the worker needs from either of TensorRT-LLM's APIs, and what the two have in common."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from tokentide.capabilities import Feature
+from tokentide.executors.trtllm.handoff import engine_timeout_s
+from tokentide.executors.trtllm.messages import Failure, Job, Profile, Update
+from tokentide.request import Request, Sampling
+from tokentide.settings import Placement, Settings
+
+# Done above the engine, so that every version has them.
+ADAPTER_FEATURES = frozenset({Feature.STOP_SEQUENCES, Feature.SEQUENCES, Feature.TIMEOUT})
+PROMPT_FREE_PENALTIES = frozenset({Feature.PRESENCE_PENALTY, Feature.FREQUENCY_PENALTY})
+SAMPLER_FEATURES = PROMPT_FREE_PENALTIES | {
+    Feature.SEED,
+    Feature.MIN_P,
+    Feature.MIN_TOKENS,
+    Feature.REPETITION_PENALTY,
+    Feature.LOGIT_BIAS,
+    Feature.BAD_WORDS,
+    Feature.LOGPROBS,
+}
+
+
+class Listener(Protocol):
+    def updated(self, updates: list[Update]) -> None: ...
+
+    def failed(self, cause: str) -> None:
+        """The engine is beyond use."""
+
+
+class Driver(Protocol):
+    """Building one loads the model. Its methods may be called from any thread."""
+
+    profile: Profile
+    guide_backend: str | None
+
+    def start(self, job_id: int, job: Job) -> None:
+        """The listener hears of every outcome, a refusal included, unless the job is aborted."""
+
+    def abort(self, job_id: int) -> None: ...
+
+    def busy(self) -> bool: ...
+
+    def take_stats(self) -> list[dict[str, Any]]:
+        """The iterations since the last call. May block."""
+
+    def shutdown(self) -> None: ...
+
+
+def describe(error: BaseException) -> str:
+    """One line, with the cause that a worker's error wraps and without a C++ stack trace."""
+    text = f"{type(error).__name__}: {one_line(str(error))}"
+    return f"{text}: {describe(error.__cause__)}" if error.__cause__ else text
+
+
+def one_line(message: str) -> str:
+    return " ".join(message.partition("\n1 ")[0].split())[:1000]
+
+
+def engine_failure(job_id: int, message: str) -> Update:
+    return Update(job_id, [], failure=Failure("engine", f"TensorRT-LLM: {one_line(message)}"))
+
+
+def refusal(job_id: int, error: BaseException) -> Update:
+    message = f"TensorRT-LLM refused the request: {one_line(str(error))}"
+    is_full = "Maximum queue size" in message
+    return Update(job_id, [], failure=Failure("overloaded" if is_full else "invalid", message))
+
+
+def beam_updates(job_id: int, request: Request, beams: list[list[int]]) -> list[Update]:
+    """The engine sorts the beams but not their finish reasons, so their lengths must tell."""
+    return [
+        Update(job_id, tokens, "length" if len(tokens) == request.max_tokens else "stop", beam)
+        for beam, tokens in enumerate(beams[: request.num_sequences])
+    ]
+
+
+def sampling_options(job: Job, vocab_size: int) -> dict[str, Any]:
+    """The keywords that `SamplingConfig` and `SamplingParams` share. Neutral ones are left out."""
+    request, sampling = job.request, job.request.sampling
+    options: dict[str, Any] = {}
+    if request.beam_width > 1:
+        # Like transformers: stop once no open beam is likely to beat the finished ones.
+        options |= {"length_penalty": request.length_penalty, "early_stopping": 0}
+    elif sampling.greedy:
+        options["top_k"] = 1  # Not every version takes a temperature of 0 for greedy.
+    else:
+        # Without top_p or top_k, the C++ decoder is greedy whatever the temperature.
+        options |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        options["seed"] = sampling.seed
+        if 0 < sampling.top_k < vocab_size:
+            options["top_k"] = sampling.top_k
+        if sampling.min_p:
+            options["min_p"] = sampling.min_p
+    if request.min_tokens:
+        options["min_tokens"] = request.min_tokens
+    if sampling.repetition_penalty != 1:
+        options["repetition_penalty"] = sampling.repetition_penalty
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        options["presence_penalty"] = sampling.presence_penalty
+        options["frequency_penalty"] = sampling.frequency_penalty
+        options["prompt_ignore_length"] = job.unpenalized_tokens
+    return options
+
+
+def embedding_bias(sampling: Sampling, vocab_size: int) -> Any:
+    if not sampling.logit_bias:
+        return None
+    import torch
+
+    bias = torch.zeros(vocab_size, dtype=torch.float32)
+    token_ids, weights = zip(*sampling.logit_bias, strict=True)
+    return bias.index_add_(0, torch.tensor(token_ids), torch.tensor(weights, dtype=torch.float32))
+
+
+def common_options(settings: Settings, placement: Placement) -> dict[str, Any]:
+    """The settings under the names that both APIs use, as plain data."""
+    # The fraction is of what is free at the time, and executors on one GPU may load together.
+    kv_cache: dict[str, Any] = {
+        "free_gpu_memory_fraction": min(settings.kv_cache_fraction * placement.device_share, 0.99)
+    }
+    if settings.kv_cache_tokens:
+        kv_cache["max_tokens"] = settings.kv_cache_tokens
+    options: dict[str, Any] = {
+        "kv_cache_config": kv_cache,
+        "scheduler_config": {"capacity_scheduler_policy": settings.scheduler_policy.upper()},
+        "guided_decoding_backend": "xgrammar",
+    }
+    for name in ("max_batch_size", "max_num_tokens", "max_beam_width"):
+        if value := getattr(settings, name):
+            options[name] = value
+    if placement.role != "both":
+        options["cache_transceiver_config"] = {
+            "backend": "DEFAULT",
+            "kv_transfer_timeout_ms": round(engine_timeout_s(settings.handoff_timeout_s) * 1000),
+        }
+    return options
+
+
+def merged(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections are merged key by key, so that setting one option keeps its neighbours."""
+    result = dict(defaults)
+    for name, value in overrides.items():
+        is_section = isinstance(value, dict) and isinstance(result.get(name), dict)
+        result[name] = merged(result[name], value) if is_section else value
+    return result
+
+
+def kv_layout(name: str, model_config: Mapping[str, Any], **cache_format: object) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(model_config, order="sorted")).hexdigest()[:12]
+    parts = "".join(f", {key} {value}" for key, value in cache_format.items())
+    return f"{name}, model config {digest}{parts}"

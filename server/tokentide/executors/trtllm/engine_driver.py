@@ -1,0 +1,224 @@
+"""Runs an engine folder on `tensorrt_llm.bindings.executor.Executor`."""
+
+import json
+import pickle
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+from tensorrt_llm.bindings import executor as tle
+
+from tokentide.errors import SetupError
+from tokentide.executors.trtllm import driver
+from tokentide.executors.trtllm.engine_config import configure
+from tokentide.executors.trtllm.engine_folder import EngineFolder
+from tokentide.executors.trtllm.installation import Installation
+from tokentide.executors.trtllm.messages import EngineMetrics, Job, Ticket, Update
+from tokentide.settings import Placement, Settings
+
+_AWAIT = timedelta(milliseconds=250)
+_FORGET_CANCELLED_S = 2.0
+_STOPS = (tle.FinishReason.END_ID, tle.FinishReason.STOP_WORDS)
+
+
+class _Running:
+    def __init__(self, job_id: int, job: Job) -> None:
+        self.job_id = job_id
+        self.request = job.request
+        self.tokens_seen = 0
+
+
+class EngineDriver:
+    """The runtime fails all its active requests if two differ in beam width. So jobs wait here, in
+    order, until those of another width have left it.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        placement: Placement,
+        folder: EngineFolder,
+        installation: Installation,
+        listener: driver.Listener,
+    ) -> None:
+        config, self.profile = configure(settings, placement, folder, installation)
+        self.guide_backend: str | None = "xgrammar"
+        self._executor = tle.Executor(folder.path, tle.ModelType.DECODER_ONLY, config)
+        if not self._executor.can_enqueue_requests():
+            self._executor.shutdown()  # On a follower, this runs its rank until the leader ends.
+            raise SetupError("this MPI rank has ended with its leader; only rank 0 serves")
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._waiting: dict[int, Job] = {}
+        self._running: dict[int, _Running] = {}
+        self._engine_ids: dict[int, int] = {}
+        """Of the running jobs that have not been aborted."""
+        self._beam_width = 1
+        self._news_at = time.monotonic()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="responses", daemon=True)
+        self._thread.start()
+
+    def start(self, job_id: int, job: Job) -> None:
+        with self._lock:
+            self._waiting[job_id] = job
+            refusals = self._admit()
+        self._listener.updated(refusals)
+
+    def abort(self, job_id: int) -> None:
+        with self._lock:
+            self._waiting.pop(job_id, None)
+            if (engine_id := self._engine_ids.pop(job_id, None)) is not None:
+                self._executor.cancel_request(engine_id)
+                self._news_at = time.monotonic()
+
+    def busy(self) -> bool:
+        return bool(self._engine_ids)
+
+    def take_stats(self) -> list[dict[str, Any]]:
+        return [json.loads(s.to_json_str()) for s in self._executor.get_latest_iteration_stats()]
+
+    def shutdown(self) -> None:
+        # Its shutdown waits for active requests, and makes a pending await raise.
+        self._stopping = True
+        self._thread.join()
+        for job_id in list(self._engine_ids):
+            self.abort(job_id)
+        self._executor.shutdown()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                updates = self._receive()
+                # Where the engine ran ahead meanwhile, one message carries both steps.
+                if updates and self._executor.get_num_responses_ready():
+                    updates += self._receive()
+                self._listener.updated(updates)
+        except Exception as error:
+            self._listener.failed(driver.describe(error))
+
+    def _receive(self) -> list[Update]:
+        responses = self._executor.await_responses(timeout=_AWAIT)
+        with self._lock:
+            updates = [update for response in responses for update in self._convert(response)]
+            now = time.monotonic()
+            if responses:
+                self._news_at = now
+            elif not self._engine_ids and now - self._news_at > _FORGET_CANCELLED_S:
+                self._running.clear()  # A cancelled request may have left without a word.
+            return updates + self._admit()
+
+    def _admit(self) -> list[Update]:
+        """Enqueue what may run now. Returns the refusals."""
+        refusals = []
+        while self._waiting:
+            job_id, job = next(iter(self._waiting.items()))
+            if self._running and job.request.beam_width != self._beam_width:
+                break
+            del self._waiting[job_id]
+            try:
+                request = _to_request(job, self.profile.info.vocab_size)
+                engine_id = self._executor.enqueue_request(request)
+            except (RuntimeError, ValueError) as error:
+                refusals.append(driver.refusal(job_id, error))
+                continue
+            self._beam_width = job.request.beam_width
+            self._running[engine_id] = _Running(job_id, job)
+            self._engine_ids[job_id] = engine_id
+        return refusals
+
+    def _convert(self, response: Any) -> list[Update]:
+        engine_id = response.request_id
+        if (running := self._running.get(engine_id)) is None:
+            return []
+        result = None if response.has_error() else response.result
+        if result is None or result.is_final:
+            del self._running[engine_id]
+            self._engine_ids.pop(running.job_id, None)
+        if result is None:
+            return [driver.engine_failure(running.job_id, response.error_msg)]
+        if running.request.beam_width > 1:
+            return _beam_updates(running, result)
+        return [_update(running, result)]
+
+
+def _update(running: _Running, result: Any) -> Update:
+    tokens = result.output_token_ids[0]
+    update = Update(running.job_id, tokens)
+    seen, running.tokens_seen = running.tokens_seen, running.tokens_seen + len(tokens)
+    if running.request.logprobs:
+        # They cover the whole reply so far, although the tokens are only the new ones.
+        logprobs = result.log_probs[0]
+        start = seen if len(logprobs) >= running.tokens_seen else 0
+        update.logprobs = logprobs[start : start + len(tokens)]
+    if not seen:
+        update.metrics = _metrics(result)
+    if result.is_final:
+        update.reason = "stop" if result.finish_reasons[0] in _STOPS else "length"
+        if running.request.context_only and (params := result.context_phase_params):
+            # Field by field: unpickling the object itself has been known to drop its state.
+            fields = (
+                params.first_gen_tokens,
+                params.req_id,
+                params.opaque_state,
+                params.draft_tokens,
+            )
+            first_token = params.first_gen_tokens[0]
+            update.ticket = Ticket(running.request.prompt_ids, first_token, pickle.dumps(fields))
+    return update
+
+
+def _beam_updates(running: _Running, result: Any) -> list[Update]:
+    updates = driver.beam_updates(running.job_id, running.request, result.output_token_ids)
+    updates[0].metrics = _metrics(result)
+    if running.request.logprobs:
+        for update, logprobs in zip(updates, result.log_probs, strict=False):
+            update.logprobs = logprobs
+    return updates
+
+
+def _metrics(result: Any) -> EngineMetrics | None:
+    if (metrics := result.request_perf_metrics) is None:
+        return None
+    queued = metrics.timing_metrics.first_scheduled_time - metrics.timing_metrics.arrival_time
+    return EngineMetrics(
+        queued_ns=max(int(queued.total_seconds() * 1e9), 0),
+        reused_blocks=metrics.kv_cache_metrics.num_reused_blocks,
+        new_blocks=metrics.kv_cache_metrics.num_new_allocated_blocks,
+    )
+
+
+def _to_request(job: Job, vocab_size: int) -> Any:
+    request = job.request
+    sampling = driver.sampling_options(job, vocab_size)
+    if request.beam_width > 1:
+        sampling["num_return_sequences"] = request.num_sequences
+    keywords: dict[str, Any] = {
+        # Streamed beams would be resent whole at every step.
+        "streaming": request.beam_width == 1 and not request.context_only,
+        "sampling_config": tle.SamplingConfig(request.beam_width, **sampling),
+        "output_config": tle.OutputConfig(
+            return_log_probs=request.logprobs,
+            exclude_input_from_output=True,
+            return_perf_metrics=True,
+        ),
+    }
+    if request.end_ids:
+        keywords["end_id"] = keywords["pad_id"] = request.end_ids[0]
+    if request.stop_sequences:
+        keywords["stop_words"] = list(map(list, request.stop_sequences))
+    if request.bad_sequences:
+        keywords["bad_words"] = list(map(list, request.bad_sequences))
+    if request.sampling.logit_bias:
+        keywords["embedding_bias"] = driver.embedding_bias(request.sampling, vocab_size)
+    if guide := request.guide:
+        kind = getattr(tle.GuidedDecodingParams.GuideType, guide.kind.upper())
+        arguments = () if guide.kind == "json" else (guide.text,)
+        keywords["guided_decoding_params"] = tle.GuidedDecodingParams(kind, *arguments)
+    if request.context_only:
+        keywords["type"] = tle.RequestType.REQUEST_TYPE_CONTEXT_ONLY
+    elif job.ticket:
+        keywords["type"] = tle.RequestType.REQUEST_TYPE_GENERATION_ONLY
+        keywords["context_phase_params"] = tle.ContextPhaseParams(*pickle.loads(job.ticket.params))
+    return tle.Request(list(request.prompt_ids), request.max_tokens, **keywords)

@@ -1,0 +1,160 @@
+"""The Executor protocol on TensorRT-LLM, for engine folders and checkpoints alike."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from tokentide.capabilities import ExecutorInfo
+from tokentide.errors import (
+    EngineError,
+    InvalidRequestError,
+    SetupError,
+    TokentideError,
+    UnavailableError,
+)
+from tokentide.executors.response_queue import ResponseQueue
+from tokentide.executors.trtllm.handoff import HeldBlocks, collectors, in_role
+from tokentide.executors.trtllm.messages import Died, NewStats, Ready, Ticket, Updates
+from tokentide.executors.trtllm.process import WorkerProcess
+from tokentide.executors.trtllm.refusals import check_request
+from tokentide.executors.trtllm.streams import Streams
+from tokentide.request import Handoff, Request
+from tokentide.results import Health, Response, Stats
+from tokentide.settings import Placement, Settings
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.05
+_SHUTDOWN_PATIENCE_S = 10.0
+
+
+class TrtllmExecutor:
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        self._role = placement.role
+        self._worker = WorkerProcess(settings, placement)
+        try:
+            ready = self._await_ready()
+        except BaseException:
+            self._worker.stop(0)
+            raise
+        self._profile = in_role(ready.profile, placement)
+        self._stats = ready.stats
+        self._health = Health("ready")
+        self._responses = ResponseQueue()
+        self._lock = threading.Lock()
+        self._streams = Streams(self._profile, self._worker.send, settings.handoff_timeout_s)
+        self._thread = threading.Thread(target=self._run, name="trtllm-events", daemon=True)
+        self._thread.start()
+        if placement.role == "generation":
+            collectors.add(self)
+
+    @property
+    def info(self) -> ExecutorInfo:
+        return self._profile.info
+
+    def submit(self, request: Request) -> int:
+        check_request(request, self._profile)
+        if request.context_only and self._role != "context":
+            raise InvalidRequestError("disaggregated serving starts on a context executor")
+        with self._lock:
+            if not self._health.ready:
+                raise UnavailableError(f"the engine is not serving: {self._health.cause}")
+            return self._streams.open(request, request.handoff and self._claim(request.handoff))
+
+    def num_responses_ready(self) -> int:
+        return len(self._responses)
+
+    def await_responses(self, timeout_s: float | None = None) -> list[Response]:
+        return self._responses.take(timeout_s)
+
+    def cancel(self, request_id: int) -> None:
+        with self._changing() as streams:
+            self._responses.put(streams.end(request_id, "cancelled"))
+
+    def stats(self) -> Stats:
+        if active := len(self._streams):
+            return structs.replace(self._stats, active_requests=active)
+        # An idle engine reports nothing, so its last step would stand for ever.
+        return structs.replace(
+            self._stats,
+            scheduled_requests=0,
+            context_requests=0,
+            generation_requests=0,
+            paused_requests=0,
+            context_tokens=0,
+        )
+
+    def health(self) -> Health:
+        return self._health
+
+    def shutdown(self) -> None:
+        self._end("it was shut down", UnavailableError("the engine is shutting down"))
+        self._responses.close()
+        self._thread.join()
+
+    def discard(self, ticket: Ticket) -> bool:
+        with self._lock:
+            if self._health.ready:
+                self._streams.discard(ticket)
+            return self._health.ready
+
+    def _await_ready(self) -> Ready:
+        while not isinstance(event := self._worker.receive(_TICK_S), Ready):
+            if isinstance(event, Died):
+                raise SetupError(event.cause)
+        return event
+
+    def _claim(self, handoff: Handoff) -> Ticket:
+        held = handoff.state
+        if not isinstance(held, HeldBlocks) or held.kv_layout != self.info.kv_layout:
+            raise InvalidRequestError("the hand-off comes from another model or KV layout")
+        if (ticket := held.take()) is None:
+            raise UnavailableError(
+                "the hand-off's KV blocks are gone: they were used, released or lost"
+            )
+        return ticket
+
+    def _run(self) -> None:
+        try:
+            cause = self._relay()
+        except Exception as error:
+            logger.exception("the TensorRT-LLM executor failed")
+            cause = f"{type(error).__name__}: {error}"
+        if cause:
+            self._end(cause, EngineError(f"the engine failed: {cause}"))
+        self._worker.stop(0 if cause else _SHUTDOWN_PATIENCE_S)
+
+    def _relay(self) -> str | None:
+        """Runs until shutdown, or returns why the engine failed."""
+        next_tick = 0.0
+        while self._health.ready:
+            event = self._worker.receive(_TICK_S)
+            if isinstance(event, Died):
+                return event.cause
+            if isinstance(event, NewStats):
+                self._stats = event.stats
+            with self._changing() as streams:
+                if isinstance(event, Updates):
+                    self._responses.put(streams.apply(event.updates))
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + _TICK_S
+                    self._responses.put(streams.expire())
+        return None
+
+    def _end(self, cause: str, error: TokentideError) -> None:
+        with self._lock:
+            if self._health.ready:
+                self._health = Health("dead", cause)
+                self._responses.put(self._streams.fail_all(error))
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Streams]:
+        with self._lock:
+            yield self._streams
+            unwanted, self._streams.unwanted = self._streams.unwanted, []
+        for held in unwanted:  # Releasing takes another executor's lock.
+            held.release()

@@ -1,0 +1,72 @@
+"""Guided decoding: what the grammar backend needs to know, and the check of a guide."""
+
+import json
+
+from msgspec import Struct
+
+from tokentide.executors.trtllm.driver import one_line
+from tokentide.executors.trtllm.messages import Failure
+from tokentide.request import Guide
+from tokentide.settings import Settings
+from tokentide.text.loading import special_token_names, tokenizer_folder
+
+
+class GuideVocabulary(Struct, frozen=True):
+    tokenizer_json: str
+    tokens: list[str]
+    end_id: int
+
+
+def read_vocabulary(settings: Settings) -> GuideVocabulary | None:
+    """None where the tokenizer has no tokenizer.json or no end token: then nothing is guided."""
+    from tokenizers import Tokenizer
+
+    folder = tokenizer_folder(settings)
+    if not (file := folder / "tokenizer.json").is_file():
+        return None
+    tokenizer = Tokenizer.from_file(str(file))
+    ids = tokenizer.get_vocab()
+    end_token = next(iter(special_token_names(folder).get("eos_token", [])), None)
+    if end_token not in ids:
+        return None
+    tokens = [""] * (max(ids.values()) + 1)
+    for token, token_id in ids.items():
+        tokens[token_id] = token
+    return GuideVocabulary(tokenizer.to_str(), tokens, ids[end_token])
+
+
+def check_guide(guide: Guide, backend: str | None) -> Failure | None:
+    """A guide that fails to compile inside the engine fails every request of the batch."""
+    try:
+        if guide.kind == "json_schema":
+            json.loads(guide.text)
+        if guide.kind != "json":
+            (_parse_with_llguidance if backend == "llguidance" else _parse_with_xgrammar)(guide)
+    except (ValueError, RuntimeError) as error:
+        problem = one_line(str(error))
+        return Failure("invalid", f"guided_decoding_guide is not a valid {guide.kind}: {problem}")
+    return None
+
+
+def _parse_with_xgrammar(guide: Guide) -> None:
+    from xgrammar import Grammar
+
+    parsers = {
+        "json_schema": Grammar.from_json_schema,
+        "regex": Grammar.from_regex,
+        "ebnf_grammar": Grammar.from_ebnf,
+    }
+    parsers[guide.kind](guide.text)
+
+
+def _parse_with_llguidance(guide: Guide) -> None:
+    from llguidance import LLMatcher
+
+    if guide.kind == "json_schema":
+        grammar = LLMatcher.grammar_from_json_schema(guide.text)
+    elif guide.kind == "regex":
+        grammar = LLMatcher.grammar_from_regex(guide.text)
+    else:
+        grammar = LLMatcher.grammar_from_lark(guide.text)
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise ValueError(problem)

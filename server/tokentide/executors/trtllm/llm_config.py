@@ -1,0 +1,144 @@
+"""Turns the settings and a checkpoint into the keywords of `tensorrt_llm.LLM`."""
+
+import copy
+from typing import Any
+
+from tensorrt_llm import SamplingParams
+from tensorrt_llm.llmapi.llm_args import update_llm_args_with_extra_dict
+
+from tokentide.capabilities import ExecutorInfo, Feature
+from tokentide.errors import SetupError
+from tokentide.executors.trtllm import driver
+from tokentide.executors.trtllm.guides import read_vocabulary
+from tokentide.executors.trtllm.installation import Installation
+from tokentide.executors.trtllm.messages import Profile
+from tokentide.model_files import find_model, read_json
+from tokentide.request import TokenIds
+from tokentide.settings import Placement, Settings
+from tokentide.text.loading import tokenizer_folder
+
+_DEFAULT_BATCH_SIZE = 2048
+_DEFAULT_NUM_TOKENS = 8192
+# While one request wants log-probabilities, TRTLLMSampler copies a table of max_batch_size by
+# max_seq_len of them into Python lists at every step. Above this size, all streams would stall.
+_LARGEST_LOGPROB_TABLE = 1 << 20
+
+
+def configure(
+    settings: Settings, placement: Placement, installation: Installation
+) -> tuple[dict[str, Any], Profile]:
+    """The keywords, and what an `LLM` with them can serve."""
+    folder = find_model(settings.model, weights=settings.load_format != "dummy")
+    config = read_json(folder / "config.json")
+    text_config = config | (config.get("text_config") or {})
+    max_seq_len = settings.max_seq_len or text_config.get("max_position_embeddings")
+    if "vocab_size" not in text_config:
+        raise SetupError(f"{folder / 'config.json'} is missing, or gives no vocab_size")
+    if not max_seq_len:
+        raise SetupError(f"{folder / 'config.json'} gives no context length; set max_seq_len")
+
+    options = driver.common_options(settings, placement) | {
+        "model": str(folder),
+        "trust_remote_code": settings.trust_remote_code,
+        "load_format": settings.load_format,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "pipeline_parallel_size": settings.pipeline_parallel_size,
+        "max_seq_len": max_seq_len,
+        "enable_chunked_prefill": True,
+        "enable_iter_perf_stats": True,
+    }
+    if settings.tokenizer:
+        options["tokenizer"] = str(tokenizer_folder(settings))
+    if settings.trtllm.get("speculative_config") or (settings.max_beam_width or 1) > 1:
+        options["guided_decoding_backend"] = None
+    # 1.2's default sampler ignores seeds, penalties, min_p and bad words. 1.3 rejects this one.
+    if installation.release < (1, 3) and not settings.trtllm.get("speculative_config"):
+        options["sampler_type"] = "TRTLLMSampler"
+    if placement.role == "context":
+        options["disable_overlap_scheduler"] = True
+    options = driver.merged(options, settings.trtllm)
+    vocabulary = read_vocabulary(settings) if options["guided_decoding_backend"] else None
+    if vocabulary is None:
+        options["guided_decoding_backend"] = None
+
+    guide_end_id = vocabulary.end_id if vocabulary else None
+    profile = _profile(options, text_config, installation, guide_end_id)
+    # The same conversion that trtllm-serve applies to its YAML options.
+    return update_llm_args_with_extra_dict({}, copy.deepcopy(options)), profile
+
+
+def ban_phrases(params: Any, phrases: tuple[TokenIds, ...]) -> None:
+    """The public fields take single tokens, or text that they tokenize in their own way."""
+    params.bad = [str(phrase) for phrase in phrases]
+    params._bad_word_ids = list(map(list, phrases))
+
+
+def _can_ban_phrases() -> bool:
+    params = SamplingParams(end_id=0)
+    try:
+        ban_phrases(params, ((1, 2),))
+        return bool(params._get_bad_words() == [[1, 2]])
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _profile(
+    options: dict[str, Any],
+    config: dict[str, Any],
+    installation: Installation,
+    guide_end_id: int | None,
+) -> Profile:
+    is_1_2 = installation.release < (1, 3)
+    cpp_decoder = is_1_2 and options.get("sampler_type") == "TRTLLMSampler"
+    speculative = bool(options.get("speculative_config"))
+    beam_width, max_seq_len = options.get("max_beam_width", 1), options["max_seq_len"]
+
+    features = set(driver.ADAPTER_FEATURES)
+    if beam_width > 1:
+        features.add(Feature.BEAMS)
+        if cpp_decoder:  # It raises for beams with log-probabilities, which ends the engine.
+            features |= driver.SAMPLER_FEATURES - {Feature.LOGPROBS}
+    elif not speculative:
+        features |= _sampler_features(options, is_1_2, cpp_decoder)
+    if guide_end_id is not None:
+        features.add(Feature.GUIDE)
+
+    max_prompt_len = max_seq_len - 1
+    if not options["enable_chunked_prefill"]:
+        max_prompt_len = min(max_prompt_len, options.get("max_num_tokens", _DEFAULT_NUM_TOKENS))
+    name = f"TensorRT-LLM {installation.version} LLM API"
+    kv_cache = options["kv_cache_config"]
+    info = ExecutorInfo(
+        name=name + (" with speculative decoding" if speculative else ""),
+        vocab_size=config["vocab_size"],
+        max_seq_len=max_seq_len,
+        max_prompt_len=max_prompt_len,
+        max_beam_width=beam_width,
+        features=frozenset(features),
+        kv_layout=driver.kv_layout(
+            name,
+            config,
+            dtype=kv_cache.get("dtype", "auto"),
+            tokens_per_block=kv_cache.get("tokens_per_block", 32),
+        ),
+    )
+    return Profile(
+        info=info,
+        cpp_decoder=cpp_decoder,
+        samples=not (speculative and is_1_2),
+        only_beam_width=beam_width,
+        phrases_in_beams=False,
+        bad_phrases=_can_ban_phrases(),
+        logprobs_cross_handoff=not is_1_2,
+        guide_end_id=guide_end_id,
+    )
+
+
+def _sampler_features(options: dict[str, Any], is_1_2: bool, cpp_decoder: bool) -> set[Feature]:
+    if not is_1_2:
+        return {*driver.SAMPLER_FEATURES, Feature.TOP_LOGPROBS}
+    if not cpp_decoder:
+        return {Feature.MIN_TOKENS, Feature.LOGIT_BIAS}
+    table = options.get("max_batch_size", _DEFAULT_BATCH_SIZE) * options["max_seq_len"]
+    stalls = {Feature.LOGPROBS} if table > _LARGEST_LOGPROB_TABLE else set()
+    return set(driver.SAMPLER_FEATURES - stalls)

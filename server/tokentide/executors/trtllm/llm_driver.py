@@ -1,0 +1,205 @@
+"""Runs a checkpoint on `tensorrt_llm.LLM`."""
+
+import asyncio
+import dataclasses
+import pickle
+import threading
+from typing import Any
+
+from tensorrt_llm import LLM, SamplingParams
+from tensorrt_llm.llmapi import DisaggregatedParams, GuidedDecodingParams, RequestError
+
+from tokentide.executors.trtllm import driver
+from tokentide.executors.trtllm.installation import Installation
+from tokentide.executors.trtllm.llm_config import ban_phrases, configure
+from tokentide.executors.trtllm.messages import EngineMetrics, Job, Ticket, Update
+from tokentide.request import Guide, Request
+from tokentide.settings import Placement, Settings
+
+# get_stats blocks for this long when there are none, and may not return while they keep coming.
+_STATS_TIMEOUT_S = 0.002
+
+
+class LlmDriver:
+    """Submits, iterates and aborts on one event loop: `async for` works only on a result that was
+    made while that loop ran.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        placement: Placement,
+        installation: Installation,
+        listener: driver.Listener,
+    ) -> None:
+        keywords, self.profile = configure(settings, placement, installation)
+        self.guide_backend: str | None = keywords["guided_decoding_backend"]
+        self._llm = LLM(**keywords)
+        self._block_tokens: int = self._llm.args.kv_cache_config.tokens_per_block
+        self._handoff_timeout_s = settings.handoff_timeout_s
+        self._listener = listener
+        self._running: dict[int, tuple[Any, asyncio.Task[None], bool]] = {}
+        self._updates: list[Update] = []
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="generate", daemon=True).start()
+
+    def start(self, job_id: int, job: Job) -> None:
+        self._loop.call_soon_threadsafe(self._start, job_id, job)
+
+    def abort(self, job_id: int) -> None:
+        self._loop.call_soon_threadsafe(self._abort, job_id)
+
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def take_stats(self) -> list[dict[str, Any]]:
+        return list(self._llm.get_stats(timeout=_STATS_TIMEOUT_S))
+
+    def shutdown(self) -> None:
+        self._llm.shutdown()
+
+    def _start(self, job_id: int, job: Job) -> None:
+        request = job.request
+        try:
+            result = self._llm.generate_async(
+                list(request.prompt_ids),
+                sampling_params=_to_sampling_params(job, self.profile.info.vocab_size),
+                # Streamed beams would be resent whole at every step.
+                streaming=request.beam_width == 1 and not request.context_only,
+                disaggregated_params=_to_disaggregated_params(job),
+            )
+        except Exception as error:
+            if self._is_one_requests(error):
+                self._publish(driver.refusal(job_id, error))
+            return
+        task = self._loop.create_task(self._follow(job_id, request, result))
+        self._running[job_id] = result, task, request.context_only
+
+    def _abort(self, job_id: int) -> None:
+        if job_id not in self._running:
+            return
+        result, task, context_only = self._running.pop(job_id)
+        try:
+            result.abort()
+        except Exception as error:
+            self._listener.failed(driver.describe(error))
+        # A queued request is dropped with no response, so its iterator would wait for ever.
+        # But a prefill may have ended already, and its ticket is needed to free its blocks.
+        self._loop.call_later(self._handoff_timeout_s if context_only else 0, task.cancel)
+
+    async def _follow(self, job_id: int, request: Request, result: Any) -> None:
+        seen = 0  # Our own cursor: `token_ids_diff` can be stale.
+        try:
+            async for _ in result:
+                if request.beam_width == 1:
+                    update = _update(job_id, request, result, seen)
+                    if not seen:
+                        reused_blocks = result.cached_tokens // self._block_tokens
+                        update.metrics = EngineMetrics(reused_blocks=reused_blocks)
+                    seen += len(update.token_ids)
+                    self._publish(update)
+                elif result.finished:
+                    beams = [list(output.token_ids) for output in result.outputs]
+                    self._publish(*driver.beam_updates(job_id, request, beams))
+        except Exception as error:
+            if self._is_one_requests(error):
+                self._publish(driver.engine_failure(job_id, str(error)))
+        finally:
+            self._running.pop(job_id, None)
+
+    def _is_one_requests(self, error: Exception) -> bool:
+        """Otherwise it is a background error, which surfaces in whichever call comes next."""
+        is_healthy = getattr(self._llm, "_check_health", lambda: True)
+        if isinstance(error, RequestError | ValueError) and is_healthy():
+            return True
+        self._listener.failed(driver.describe(error))
+        return False
+
+    def _publish(self, *updates: Update) -> None:
+        # The tasks that one engine step woke all run before the flush.
+        if not self._updates:
+            self._loop.call_soon(self._flush)
+        self._updates += updates
+
+    def _flush(self) -> None:
+        updates, self._updates = self._updates, []
+        self._listener.updated(updates)
+
+
+def _update(job_id: int, request: Request, result: Any, seen: int) -> Update:
+    output = result.outputs[0]
+    update = Update(job_id, output.token_ids[seen:])
+    if request.logprobs and output.finish_reason != "cancelled":
+        _add_logprobs(update, output, seen, request.top_logprobs)
+    if result.finished:
+        update.reason = "stop" if output.finish_reason == "stop" else "length"
+        params = output.disaggregated_params
+        if request.context_only and params and params.first_gen_tokens:
+            # Field by field, because each version has other fields.
+            fields = {f.name: getattr(params, f.name) for f in dataclasses.fields(params) if f.init}
+            first_token = params.first_gen_tokens[0]
+            update.ticket = Ticket(request.prompt_ids, first_token, pickle.dumps(fields))
+    return update
+
+
+def _add_logprobs(update: Update, output: Any, seen: int, top: int) -> None:
+    # After a hand-off the first token's entry may be missing. That token is not passed on.
+    missing = max(len(output.token_ids) - len(output.logprobs), 0)
+    update.logprobs, update.top_logprobs = [], []
+    for position, token in enumerate(update.token_ids, seen - missing):
+        entry = output.logprobs[position] if position >= 0 else 0.0
+        if isinstance(entry, dict):
+            choices = {token_id: item.logprob for token_id, item in entry.items()}
+        else:
+            choices = {token: entry}
+        if token not in choices:
+            raise ValueError("it gave no log-probability for the token that it drew")
+        update.logprobs.append(choices[token])
+        update.top_logprobs.append(sorted(choices.items(), key=lambda item: -item[1])[:top])
+
+
+def _to_sampling_params(job: Job, vocab_size: int) -> Any:
+    """A new object each time, since the library writes into it."""
+    request = job.request
+    keywords = driver.sampling_options(job, vocab_size)
+    stop_ids = [stop[0] for stop in request.stop_sequences]
+    if request.end_ids:
+        keywords["end_id"] = request.end_ids[0]
+    else:
+        # Without an end id it would take the tokenizer's. This switch also drops the stop ids.
+        keywords |= {"end_id": 0, "ignore_eos": True}
+        if stop_ids and request.beam_width > 1:
+            keywords |= {"end_id": -1, "pad_id": 0, "ignore_eos": False}
+    if request.beam_width > 1:
+        keywords |= {"use_beam_search": True, "best_of": request.beam_width}
+    params = SamplingParams(
+        max_tokens=request.max_tokens,
+        n=request.num_sequences,
+        stop_token_ids=stop_ids or None,
+        include_stop_str_in_output=True,
+        bad_token_ids=[bad[0] for bad in request.bad_sequences if len(bad) == 1] or None,
+        embedding_bias=driver.embedding_bias(request.sampling, vocab_size),
+        logprobs=max(request.top_logprobs, 1) if request.logprobs else None,  # 0 may mean none.
+        guided_decoding=request.guide and _to_guided_params(request.guide),
+        detokenize=False,
+        **keywords,
+    )
+    if phrases := tuple(bad for bad in request.bad_sequences if len(bad) > 1):
+        ban_phrases(params, phrases)
+    return params
+
+
+def _to_guided_params(guide: Guide) -> Any:
+    if guide.kind == "json":
+        return GuidedDecodingParams(json_object=True)
+    keyword = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}[guide.kind]
+    return GuidedDecodingParams(**{keyword: guide.text})
+
+
+def _to_disaggregated_params(job: Job) -> Any:
+    if job.request.context_only:
+        return DisaggregatedParams(request_type="context_only")
+    if job.ticket:
+        fields = pickle.loads(job.ticket.params)
+        return DisaggregatedParams(**fields | {"request_type": "generation_only"})
+    return None

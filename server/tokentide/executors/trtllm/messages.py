@@ -1,0 +1,121 @@
+"""What the executor and its worker process say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tokentide.capabilities import ExecutorInfo
+from tokentide.request import Request, TokenIds
+from tokentide.results import Stats, TopLogprobs
+from tokentide.settings import Placement, Settings
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """What this version, backend and configuration can do, beyond `info.features`."""
+
+    info: ExecutorInfo
+    cpp_decoder: bool
+    """Tokens are chosen by TensorRT-LLM's C++ decoder, not by its TorchSampler."""
+    samples: bool = True
+    """False where sampling fields would be ignored."""
+    only_beam_width: int = 0
+    """If not 0, the width that every request must have."""
+    phrases_in_beams: bool = True
+    """Beams can end at a stop sequence of several tokens."""
+    bad_phrases: bool = True
+    """A bad word may have several tokens."""
+    logprobs_cross_handoff: bool = False
+    guide_end_id: int | None = None
+    """The token with which the grammar backend ends a guided reply."""
+
+
+class Ticket(Struct, frozen=True):
+    """Lets a generation engine fetch the KV blocks that a context engine holds."""
+
+    prompt_ids: TokenIds
+    first_token: int
+    params: bytes
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """One request to TensorRT-LLM: one sequence, or one beam search.
+
+    Its `request` has a token limit, at most one end id, and a seed if it samples.
+    """
+
+    request: Request
+    unpenalized_tokens: int = 0
+    """How much of the prompt the presence and frequency penalties do not count."""
+    ticket: Ticket | None = None
+
+
+class Failure(Struct, frozen=True):
+    kind: Literal["invalid", "overloaded", "engine"]
+    message: str
+
+
+class EngineMetrics(Struct, frozen=True, kw_only=True):
+    queued_ns: int = 0
+    reused_blocks: int = 0
+    new_blocks: int = 0
+
+
+class Update(Struct, array_like=True, gc=False):
+    """New tokens of one job. They may hold an end id."""
+
+    job_id: int
+    token_ids: list[int]
+    reason: Literal["stop", "length"] | None = None
+    beam: int = 0
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    metrics: EngineMetrics | None = None
+    ticket: Ticket | None = None
+    failure: Failure | None = None
+
+    @property
+    def last(self) -> bool:
+        return self.reason is not None or self.failure is not None
+
+
+class Load(Struct):
+    """The first message to a worker."""
+
+    settings: Settings
+    placement: Placement
+
+
+class Start(Struct, tag=True):
+    job_id: int
+    job: Job
+
+
+class Abort(Struct, tag=True):
+    job_id: int
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+class Ready(Struct, tag=True):
+    profile: Profile
+    stats: Stats
+
+
+class Updates(Struct, tag=True):
+    updates: list[Update]
+
+
+class NewStats(Struct, tag=True):
+    stats: Stats
+
+
+class Died(Struct, tag=True):
+    """The last message of a worker whose engine did not load, or has failed."""
+
+    cause: str
+
+
+Command = Start | Abort | Stop
+Event = Ready | Updates | NewStats | Died

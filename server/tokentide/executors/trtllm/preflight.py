@@ -1,0 +1,139 @@
+"""Checks that take no time, made before TensorRT-LLM spends minutes on loading."""
+
+import os
+from pathlib import Path
+
+from tokentide.errors import SetupError
+from tokentide.executors.gpus import visible_gpus
+from tokentide.executors.trtllm.engine_folder import EngineFolder
+from tokentide.executors.trtllm.installation import Installation
+from tokentide.settings import Settings
+from tokentide.text.loading import tokenizer_folder
+
+# Options that Tokentide's own checks depend on, so that they have one source.
+_RESERVED_OPTIONS = {
+    "backend": "Tokentide picks the backend by the model folder",
+    "enable_iter_perf_stats": "the metrics and the watchdog need it on",
+    "normalize_log_probs": "log-probabilities are the model's own",
+    "num_postprocess_workers": "the ensemble does the postprocessing",
+    "parallel_config": "use the setting gpus, and trtllm.worker_path",
+}
+
+
+def check_engine_folder(
+    settings: Settings, folder: EngineFolder, installation: Installation
+) -> None:
+    if installation.release >= (1, 3):
+        raise SetupError(
+            f"TensorRT-LLM {installation.version} cannot run engine folders, which ended with "
+            f"1.2; serve the checkpoint that {settings.model} was built from, "
+            f"or install TensorRT-LLM {folder.version}"
+        )
+    if folder.version != installation.version:
+        raise SetupError(
+            f"{settings.model} was built by TensorRT-LLM {folder.version}, but "
+            f"{installation.version} is installed; build it again with this version's "
+            f"trtllm-build, or install {folder.version}"
+        )
+    if settings.load_format == "dummy":
+        raise SetupError("load_format dummy needs a checkpoint; an engine holds its own weights")
+    ranks = folder.model.mapping.world_size
+    for rank in range(ranks):
+        if not (file := folder.path / f"rank{rank}.engine").is_file():
+            raise SetupError(f"{file} is missing; copy the whole engine folder, or build it again")
+    _check_built_limits(settings, folder)
+    _check_options(settings)
+    tokenizer_folder(settings)
+    if (launched := mpi_world_size()) == 1:
+        _check_gpus(settings, ranks, "build an engine for fewer ranks")
+        if ranks > 1:
+            worker_executable(settings, installation)
+    elif launched != ranks:
+        raise SetupError(
+            f"the engine was built for {ranks} ranks, but MPI started {launched}; "
+            f"use `mpirun -n {ranks}`, or start without mpirun"
+        )
+
+
+def check_checkpoint(settings: Settings, installation: Installation) -> None:
+    if installation.release < (1, 2):
+        raise SetupError(
+            f"checkpoints need TensorRT-LLM 1.2 or later, but {installation.version} is "
+            "installed; upgrade it, serve an engine folder, or choose --engine builtin"
+        )
+    _check_options(settings)
+    if os.environ.get("TLLM_SPAWN_PROXY_PROCESS") == "1":
+        return  # trtllm-llmapi-launch has started the ranks, perhaps on other hosts.
+    if mpi_world_size() > 1:
+        raise SetupError(
+            "a checkpoint starts its own ranks; start without mpirun, "
+            "or for several hosts put trtllm-llmapi-launch between mpirun and the command"
+        )
+    ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    _check_gpus(settings, ranks, "lower tensor_parallel_size or pipeline_parallel_size")
+
+
+def mpi_world_size() -> int:
+    """How many ranks mpirun or srun started, this one included."""
+    sizes = (os.environ.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+    size = next(filter(None, sizes), None)
+    if size is None and "PMIX_RANK" in os.environ:
+        size = os.environ.get("SLURM_STEP_NUM_TASKS")
+    return int(size or 1)
+
+
+def worker_executable(settings: Settings, installation: Installation) -> Path:
+    """The program that runs one rank of an engine in orchestrator mode."""
+    path = Path(settings.trtllm.get("worker_path") or installation.folder / "bin/executorWorker")
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        raise SetupError(
+            f"an engine with several ranks needs TensorRT-LLM's worker, but {path} is not an "
+            "executable file; set worker_path in the trtllm section, or start under mpirun"
+        )
+    return path
+
+
+def _check_built_limits(settings: Settings, folder: EngineFolder) -> None:
+    for name in ("max_seq_len", "max_batch_size", "max_beam_width", "max_num_tokens"):
+        asked, built = getattr(settings, name), getattr(folder.build, name)
+        if asked and built and asked > built:
+            raise SetupError(
+                f"{name} must be at most {built}, which the engine was built with, got {asked}; "
+                f"lower it, or build again with --{name} {asked}"
+            )
+    mapping = folder.model.mapping
+    for name, built in (
+        ("tensor_parallel_size", mapping.tp_size),
+        ("pipeline_parallel_size", mapping.pp_size),
+    ):
+        if (asked := getattr(settings, name)) not in (1, built):
+            raise SetupError(
+                f"{name} is {asked}, but the engine was built with {built}; "
+                "leave the setting out, or build the engine again"
+            )
+
+
+def _check_options(settings: Settings) -> None:
+    for name in settings.trtllm:
+        if name in Settings.__struct_fields__:
+            raise SetupError(f"{name} is a setting of its own; move it out of the trtllm section")
+        if name in _RESERVED_OPTIONS:
+            raise SetupError(f"trtllm.{name} cannot be set: {_RESERVED_OPTIONS[name]}")
+
+
+def _check_gpus(settings: Settings, ranks: int, remedy: str) -> None:
+    visible = len(visible_gpus())
+    if not visible:
+        raise SetupError(
+            "TensorRT-LLM needs an NVIDIA GPU, and none is visible; check nvidia-smi, "
+            "CUDA_VISIBLE_DEVICES and Docker's --gpus, or choose --engine builtin"
+        )
+    if settings.gpus is not None and max(settings.gpus, default=0) >= visible:
+        raise SetupError(f"gpus must be indexes below {visible}, got {list(settings.gpus)}")
+    available = visible if settings.gpus is None else len(set(settings.gpus))
+    if ranks > available:
+        source = "visible" if settings.gpus is None else "named by the setting gpus"
+        raise SetupError(
+            f"the model runs on {ranks} ranks, one GPU each, but the GPUs {source} are "
+            f"{available}; add GPUs, or {remedy}"
+        )

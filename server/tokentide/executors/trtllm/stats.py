@@ -1,0 +1,40 @@
+"""Folds TensorRT-LLM's iteration records into `Stats`. Any key may be absent or null."""
+
+from typing import Any
+
+from msgspec import structs
+
+from tokentide.results import Stats
+
+_FIELDS = {
+    "max_active_requests": "maxNumActiveRequests",
+    "gpu_memory_bytes": "gpuMemUsage",
+    "cpu_memory_bytes": "cpuMemUsage",
+    "pinned_memory_bytes": "pinnedMemUsage",
+    "scheduled_requests": "numScheduledRequests",
+    "context_requests": "numContextRequests",
+    "generation_requests": "numGenRequests",
+    "paused_requests": "numPausedRequests",
+    "context_tokens": "numCtxTokens",
+    "max_kv_blocks": "maxNumBlocks",
+    "free_kv_blocks": "freeNumBlocks",
+    "tokens_per_block": "tokensPerBlock",
+    "reused_kv_blocks": "reusedBlocks",
+    "missed_kv_blocks": "missedBlocks",
+}
+
+
+def fold(stats: Stats, records: list[dict[str, Any]]) -> Stats:
+    for record in records:
+        values = dict(record)
+        for section in ("kvCacheStats", "staticBatchingStats", "inflightBatchingStats"):
+            values |= {key: value for key, value in (record.get(section) or {}).items() if value}
+        latest = {field: int(values.get(key) or 0) for field, key in _FIELDS.items()}
+        stats = structs.replace(
+            stats,
+            iteration=stats.iteration + 1,
+            prefilled_tokens=stats.prefilled_tokens + latest["context_tokens"],
+            pauses=stats.pauses + latest["paused_requests"],
+            **latest,
+        )
+    return stats

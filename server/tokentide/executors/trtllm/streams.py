@@ -1,0 +1,204 @@
+"""The open requests of one executor, and the jobs that serve them. Not thread-safe."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from msgspec import structs
+
+from tokentide.errors import EngineError, InvalidRequestError, OverloadedError, TokentideError
+from tokentide.executors.trtllm.handoff import HeldBlocks
+from tokentide.executors.trtllm.messages import (
+    Abort,
+    Command,
+    EngineMetrics,
+    Job,
+    Profile,
+    Start,
+    Ticket,
+    Update,
+)
+from tokentide.executors.trtllm.sequence import Sequence
+from tokentide.request import Handoff, Request
+from tokentide.results import FinishReason, RequestMetrics, Response
+
+_ERRORS: dict[str, type[TokentideError]] = {
+    "invalid": InvalidRequestError,
+    "overloaded": OverloadedError,
+    "engine": EngineError,
+}
+
+
+class _Stream:
+    def __init__(self, request: Request, sequences: list[Sequence]) -> None:
+        self.sequences = sequences
+        self.unfinished = len(sequences)
+        self.arrival_ns = time.monotonic_ns()
+        self.deadline_ns = request.timeout_s and self.arrival_ns + request.timeout_s * 1e9
+        self.first_token_ns = 0
+        self.last_token_ns = 0
+        self.engine_metrics = EngineMetrics()
+
+    def metrics(self) -> RequestMetrics:
+        engine = self.engine_metrics
+        return RequestMetrics(
+            arrival_ns=self.arrival_ns,
+            first_scheduled_ns=self.arrival_ns + engine.queued_ns if engine.queued_ns else 0,
+            first_token_ns=self.first_token_ns,
+            last_token_ns=self.last_token_ns,
+            reused_blocks=engine.reused_blocks,
+            new_blocks=engine.new_blocks,
+        )
+
+
+class Streams:
+    """A request ends here the moment it is cancelled or late. The engine is only told: it answers
+    the abort of a queued request late or never.
+    """
+
+    def __init__(
+        self, profile: Profile, send: Callable[[Command], None], handoff_timeout_s: float
+    ) -> None:
+        self._profile = profile
+        self._send = send
+        self._handoff_timeout_s = handoff_timeout_s
+        self._request_ids = itertools.count(1)
+        self._job_ids = itertools.count(1)
+        self._open: dict[int, _Stream] = {}
+        self._jobs: dict[int, list[Sequence]] = {}
+        # Aborted before its first token, such a job would never fetch its KV blocks.
+        self._fetching: set[int] = set()
+        self._held: dict[int, HeldBlocks] = {}
+        self.unwanted: list[HeldBlocks] = []
+        """For the caller to release, once it holds no lock."""
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def open(self, request: Request, ticket: Ticket | None) -> int:
+        end_ids = request.end_ids
+        if request.guide and self._profile.guide_end_id is not None:
+            end_ids = (self._profile.guide_end_id, *end_ids)
+        request = structs.replace(request, end_ids=tuple(dict.fromkeys(end_ids)))
+        request_id = next(self._request_ids)
+        limit = self._profile.info.token_limit(request)
+        sequences = [
+            Sequence(request_id, index, request, limit, ticket)
+            for index in range(request.num_sequences)
+        ]
+        self._open[request_id] = _Stream(request, sequences)
+        for group in [sequences] if request.beam_width > 1 else [[s] for s in sequences]:
+            self._start(group)
+        return request_id
+
+    def discard(self, ticket: Ticket) -> None:
+        # The first of the two tokens is the one that the context engine drew.
+        job = Job(request=Request(prompt_ids=ticket.prompt_ids, max_tokens=2), ticket=ticket)
+        self._send(Start(next(self._job_ids), job))
+
+    def apply(self, updates: list[Update]) -> list[Response]:
+        now_ns = time.monotonic_ns()
+        responses = []
+        for update in updates:
+            job_id = update.job_id
+            sequences = self._jobs.get(job_id)
+            if job_id in self._fetching:
+                self._fetching.remove(job_id)
+                if sequences is None:
+                    self._send(Abort(job_id))
+            if sequences is None:
+                if update.ticket:
+                    self.unwanted.append(self._hold(update.ticket))
+            elif failure := update.failure:
+                error = _ERRORS[failure.kind](failure.message)
+                responses.append(self._fail(sequences[0].request_id, error))
+            elif response := self._advance(sequences, update, now_ns):
+                responses.append(response)
+        return responses
+
+    def end(self, request_id: int, reason: FinishReason) -> list[Response]:
+        if held := self._held.pop(request_id, None):
+            self.unwanted.append(held)
+        if request_id not in self._open:
+            return []
+        stream = self._close(request_id)
+        responses = [
+            Response(request_id, [], sequence.index, reason)
+            for sequence in stream.sequences
+            if not sequence.finished
+        ]
+        responses[-1].final = True
+        responses[-1].metrics = stream.metrics()
+        return responses
+
+    def expire(self) -> list[Response]:
+        now = time.monotonic()
+        for request_id, held in list(self._held.items()):
+            if held.taken or held.expires_at < now:
+                self.unwanted.append(self._held.pop(request_id))
+        late = [i for i, s in self._open.items() if s.deadline_ns and s.deadline_ns < now * 1e9]
+        return [response for request_id in late for response in self.end(request_id, "timeout")]
+
+    def fail_all(self, error: TokentideError) -> list[Response]:
+        for held in self._held.values():
+            held.take()  # The blocks are gone, and a fetch would wait for them in vain.
+        self._held.clear()
+        return [self._fail(request_id, error) for request_id in list(self._open)]
+
+    def _advance(self, sequences: list[Sequence], update: Update, now_ns: int) -> Response | None:
+        sequence = sequences[update.beam]
+        stream = self._open[sequence.request_id]
+        response = sequence.advance(update)
+        if update.metrics and sequence.index == 0:
+            stream.engine_metrics = update.metrics
+        if response.token_ids or sequence.finished:
+            stream.last_token_ns = now_ns
+            if not stream.first_token_ns:
+                stream.first_token_ns = now_ns
+                response.metrics = stream.metrics()
+        if update.ticket:
+            held = self._hold(update.ticket)
+            if sequence.finished:
+                self.unwanted.append(held)
+            else:
+                self._held[sequence.request_id] = held
+                response.handoff = Handoff(update.ticket.first_token, held)
+                sequence.finished = True
+        if sequence.finished or sequence.needs_job:
+            if all(s.finished for s in sequences if s is not sequence):
+                self._drop_job(update.job_id, abort=not update.last)
+            if sequence.finished:
+                stream.unfinished -= 1
+            else:
+                self._start(sequences)
+        if not stream.unfinished:
+            del self._open[sequence.request_id]
+            response.final = True
+            response.metrics = stream.metrics()
+        return response if response.token_ids or sequence.finished else None
+
+    def _start(self, sequences: list[Sequence]) -> None:
+        job_id, job = next(self._job_ids), sequences[0].next_job()
+        for sequence in sequences:
+            sequence.job_id, sequence.needs_job = job_id, False
+        self._jobs[job_id] = sequences
+        if job.ticket:
+            self._fetching.add(job_id)
+        self._send(Start(job_id, job))
+
+    def _drop_job(self, job_id: int, abort: bool) -> None:
+        if self._jobs.pop(job_id, None) and abort and job_id not in self._fetching:
+            self._send(Abort(job_id))
+
+    def _close(self, request_id: int) -> _Stream:
+        stream = self._open.pop(request_id)
+        for sequence in stream.sequences:
+            self._drop_job(sequence.job_id, abort=True)
+        return stream
+
+    def _fail(self, request_id: int, error: TokentideError) -> Response:
+        metrics = self._close(request_id).metrics()
+        return Response(request_id, [], final=True, error=error, metrics=metrics)
+
+    def _hold(self, ticket: Ticket) -> HeldBlocks:
+        return HeldBlocks(ticket, self._profile.info.kv_layout, self._handoff_timeout_s)
