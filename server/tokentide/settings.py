@@ -42,6 +42,7 @@ class Limits(Section, frozen=True, kw_only=True):
     prompts: Annotated[Positive, _doc("prompts in one request")] = 256
     sequences: Annotated[Positive, _doc("num_return_sequences")] = 128
     stop_words: Annotated[Positive, _doc("stop strings or sequences")] = 64
+    stop_token_ids: Annotated[Positive, _doc("stop_token_ids, with the model's end ids")] = 1024
     bad_words: Annotated[Positive, _doc("bad words or sequences")] = 1024
     word_bytes: Annotated[Positive, _doc("one stop or bad word")] = 1024
     guide_bytes: Annotated[Positive, _doc("a schema, regex or grammar")] = 256 << 10
