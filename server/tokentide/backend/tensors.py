@@ -66,9 +66,9 @@ INPUTS: dict[str, tuple[Tensor, ...]] = {
         _text("tools", "STRING", "A JSON list of tools, for the chat template.", ours=True),
         _text("chat_template_kwargs", "STRING", "A JSON object of further template arguments, "
               "such as `add_generation_prompt` (default true).", ours=True),
-        _text("add_special_tokens", "BOOL", "Let the tokenizer add its BOS, never a second one. "
-              "Default: true for `text_input`, false for `messages`.", ours=True),
-        _text("truncate_prompt_tokens", "INT32", "Keep only the prompt's last N tokens.",
+        _text("add_special_tokens", "BOOL", "Give a model that uses a BOS exactly one. "
+              "Default: true.", ours=True),
+        _text("truncate_prompt_tokens", "INT32", "Keep only the last N tokens, a BOS included.",
               ours=True),
     ),
     "Length and stopping": (

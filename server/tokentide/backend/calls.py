@@ -1,0 +1,149 @@
+"""What the generating stage keeps of an open request: a call, its generations, their outboxes."""
+
+import time
+
+from msgspec import structs
+
+from tokentide.backend.messages import Answer, Chunk, Failure, Prompt, Reply
+from tokentide.backend.sequence import Sequence
+from tokentide.results import FinishReason, RequestMetrics, Response
+from tokentide.text.vocabulary import Vocabulary
+
+_REASONS_BY_WEIGHT: tuple[FinishReason, ...] = ("cancelled", "timeout", "length", "stop")
+
+
+class Call:
+    """One Triton request."""
+
+    def __init__(self, key: int, request_id: str, reply: Reply, direct: bool) -> None:
+        self.key = key
+        self.request_id = request_id
+        self.reply = reply
+        self.direct = direct
+        """The client called `tensorrt_llm` itself, so no postprocessing follows."""
+        self.received_ns = 0
+        self.generations: list[Generation] = []
+        self.slots = 0
+        self.open_outboxes = 0
+        self.ending: Answer | Failure | None = None
+        """Ends the call in place of its outboxes."""
+        self.closed = False
+        self.flowing = False
+        """Its chunks come often enough to notice a cancel by."""
+        self.checked_at = 0.0
+
+
+class Generation:
+    """One prompt of a call: one request to the executor."""
+
+    def __init__(
+        self, call: Call, prompt: Prompt, batch_index: int | None, vocabulary: Vocabulary | None
+    ) -> None:
+        self.call = call
+        self.prompt = prompt
+        self.batch_index = batch_index
+        self.engine_id: int | None = None
+        """While the executor holds the request."""
+        self.cancelled = False
+        self.metrics: RequestMetrics | None = None
+        self.first_token_ns = self.finished_ns = 0
+        count = prompt.request.num_sequences
+        self.sequences = [Sequence(prompt, vocabulary) for _ in range(count)]
+        self.unfinished = count
+        if prompt.request.beam_width > 1:
+            self.outboxes = [Outbox(self, self.sequences, None)]
+        else:
+            self.outboxes = [
+                Outbox(self, [sequence], index if count > 1 else None)
+                for index, sequence in enumerate(self.sequences)
+            ]
+
+    def add(self, response: Response) -> "Outbox | None":
+        """Take in the response, and return the outbox that has something to send because of it."""
+        if response.metrics:
+            self.metrics = response.metrics
+        index = response.sequence_index
+        sequence = self.sequences[index]
+        if sequence.finish_reason:  # It met a stop string, which the engine does not know.
+            return None
+        if not self.first_token_ns and response.token_ids:
+            self.first_token_ns = time.monotonic_ns()
+        outbox = self.outboxes[index if len(self.outboxes) > 1 else 0]
+        if response.prompt_logprobs is not None:
+            outbox.prompt_logprobs = response.prompt_logprobs
+        sequence.add(response)
+        if sequence.finish_reason:
+            self.unfinished -= 1
+            self.finished_ns = time.monotonic_ns()
+            outbox.unfinished -= 1
+        return outbox if outbox.streams or not outbox.unfinished else None
+
+    def finish_reason(self) -> FinishReason | None:
+        """The gravest among its sequences'; None while one is unfinished."""
+        reasons = {sequence.finish_reason for sequence in self.sequences}
+        return None if None in reasons else next(filter(reasons.__contains__, _REASONS_BY_WEIGHT))
+
+    def perf_metrics(self) -> RequestMetrics:
+        """The engine's; our own times stand in where it has not told them, as at a stop string."""
+        told = self.metrics or RequestMetrics()
+        ended = self.engine_id is None and told.last_token_ns
+        return structs.replace(
+            told,
+            arrival_ns=told.arrival_ns or self.call.received_ns,
+            first_token_ns=told.first_token_ns or self.first_token_ns,
+            last_token_ns=told.last_token_ns if ended else self.finished_ns,
+        )
+
+
+class Outbox:
+    """The tokens that wait for one stream of responses. Whatever gathers leaves as one chunk."""
+
+    __slots__ = (
+        "_sequence_index",
+        "_sequences",
+        "begun",
+        "call",
+        "done",
+        "generation",
+        "priority",
+        "prompt_logprobs",
+        "streams",
+        "unfinished",
+    )
+
+    def __init__(
+        self, generation: Generation, sequences: list[Sequence], sequence_index: int | None
+    ) -> None:
+        """Several sequences are beams, which leave together when the search has ended."""
+        self.generation = generation
+        self.call = generation.call
+        self._sequences = sequences
+        self._sequence_index = sequence_index
+        prompt = generation.prompt
+        self.streams = prompt.returns.stream and prompt.request.beam_width == 1
+        self.unfinished = len(sequences)
+        self.prompt_logprobs: list[float] | None = None
+        self.begun = self.done = False
+        self.priority = 0
+        """The sender's note of the queue that it waits in."""
+
+    def take(self) -> Chunk | None:
+        parts = [part for sequence in self._sequences if (part := sequence.take())]
+        if not parts:
+            return None
+        generation = self.generation
+        request, returns = generation.prompt.request, generation.prompt.returns
+        chunk = Chunk(parts, returns, len(request.prompt_ids))
+        chunk.batch_index = generation.batch_index
+        chunk.sequence_index = self._sequence_index
+        chunk.is_beams = request.beam_width > 1
+        chunk.top_count = request.top_logprobs
+        self.done = not self.unfinished
+        if returns.perf_metrics and (self.done or not self.begun):
+            chunk.metrics = generation.perf_metrics()
+        if not self.begun:
+            self.begun = True
+            chunk.prompt_logprobs = self.prompt_logprobs
+            if returns.echo or self.prompt_logprobs is not None:
+                chunk.prompt_ids = request.prompt_ids
+        return chunk

@@ -1,0 +1,322 @@
+"""The middle stage: admits requests, gives them to the executor and gathers its responses.
+
+Three threads meet here. Triton's calls `handle`, the pump takes the executor's responses, and the
+sender sends. The sender's lock guards what they share; the executor is never called under it.
+"""
+
+import itertools
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from tokentide.backend import messages
+from tokentide.backend.calls import Call, Generation
+from tokentide.backend.direct import read_direct
+from tokentide.backend.limits import check_prompt
+from tokentide.backend.messages import Answer, Failure, Generate, Job, Reply
+from tokentide.backend.parsing import RowParser
+from tokentide.backend.probe import Prober, Verdict
+from tokentide.backend.sender import Sender
+from tokentide.backend.tensors import JOB, Tensors
+from tokentide.backend.traffic import Traffic, log_failure
+from tokentide.errors import (
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    TokentideError,
+    UnavailableError,
+    out_of_range,
+)
+from tokentide.executors.protocol import Executor
+from tokentide.results import Response
+from tokentide.settings import Settings
+from tokentide.text.vocabulary import Vocabulary, model_end_ids
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.25
+_JOIN_TIMEOUT_S = 10.0
+
+
+class Generator:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, executor: Executor) -> None:
+        """Takes over the executor: `close` shuts it down."""
+        self.settings = settings
+        self.executor = executor
+        self.traffic = Traffic()
+        self.sender = Sender(self._release, self.cancel)
+        self.inflight = 0
+        self._vocabulary = vocabulary
+        self._parser = RowParser(settings.defaults, model_end_ids(settings, vocabulary))
+        self._prober = Prober(executor, self._answer_probe)
+        self._changed = self.sender.changed
+        self._submitting = threading.Lock()
+        # A random start, so that no chunk from an earlier process can cancel a call of this one.
+        self._keys = itertools.count(secrets.randbits(62) + 1)
+        self._calls: dict[int, Call] = {}
+        self._generations: dict[int, Generation] = {}
+        self._draining = False
+        self._fault = ""
+        self._closing = threading.Event()
+        self._pump_thread = self._start("pump", self._pump)
+        self._sender_thread = self._start("sender", self.sender.run)
+
+    def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
+        call = Call(next(self._keys), request_id, reply, direct=JOB.name not in inputs)
+        try:
+            if call.direct:
+                vocab_size = self.executor.info.vocab_size
+                self._do(call, read_direct(inputs, self._parser, self.settings.limits, vocab_size))
+            else:
+                self._do(call, self._read_job(call, inputs))
+        except TokentideError as error:
+            self._refuse(call, Failure.of(error))
+        except Exception as error:
+            logger.exception("admission failed on request %.100r", request_id)
+            self._refuse(call, Failure.of(TokentideError(f"{type(error).__name__} at admission")))
+
+    def progress(self, serial: int) -> None:
+        self.sender.progress(serial)
+
+    def cancel(self, key: int) -> None:
+        if call := self._calls.get(key):
+            self._cancel(call.generations)
+
+    def drain(self) -> None:
+        with self._submitting:  # After this, `inflight` only falls.
+            self._draining = True
+
+    def state(self) -> tuple[str, str]:
+        """`ready`, `down`, `dead` or `draining`, and the cause."""
+        if self._fault:
+            return "dead", self._fault
+        health = self.executor.health()
+        if self._draining and health.state != "dead":
+            return "draining", "the server is shutting down"
+        return health.state, health.cause
+
+    def close(self) -> None:
+        """Ends every open call with an error, after the tokens that it already has."""
+        self.drain()
+        self._closing.set()
+        self.executor.shutdown()
+        self._pump_thread.join(_JOIN_TIMEOUT_S)
+        self._fail_all(UnavailableError("the server shut down"))
+        self._prober.close()
+        self.sender.stop()
+        self._sender_thread.join(_JOIN_TIMEOUT_S)
+
+    def _read_job(self, call: Call, inputs: Tensors) -> Job:
+        call.direct = True  # Only a client sends a job that cannot be read.
+        job = messages.unpack_job(inputs)
+        call.direct = False
+        return job
+
+    def _do(self, call: Call, job: Job) -> None:
+        if isinstance(job, Generate):
+            self._admit(call, job)
+        elif isinstance(job, Failure):
+            self._refuse(call, job)
+        elif isinstance(job, messages.Stop):
+            self._stop(call.request_id)
+            self._end(call, Answer(text=""))
+        elif isinstance(job, messages.Status):
+            self._end(call, _json_answer(self._status() | job.tokenizer_facts))
+        elif isinstance(job, messages.Probe):
+            self._prober.ask(call)
+        else:
+            self._end(call, job)
+
+    def _admit(self, call: Call, job: Generate) -> None:
+        slots = self._check(job)
+        vocabulary = None if call.direct else self._vocabulary
+        several = len(job.prompts) > 1
+        with self._submitting:
+            self._check_room(slots)
+            generations = [
+                Generation(call, prompt, index if several else None, vocabulary)
+                for index, prompt in enumerate(job.prompts)
+            ]
+            left = call.reply.is_cancelled()
+            if not left:
+                self._submit(generations)
+            call.received_ns, call.generations, call.slots = job.received_ns, generations, slots
+            call.open_outboxes = sum(len(generation.outboxes) for generation in generations)
+            with self._changed:
+                self.inflight += slots
+                self._calls[call.key] = call
+                self.sender.watch(call)
+                for generation in generations:
+                    if generation.engine_id is None:
+                        self._finish_unstarted(generation)
+                    else:
+                        self._generations[generation.engine_id] = generation
+                self._changed.notify()
+
+    def _check(self, job: Generate) -> int:
+        """Refuse what no amount of waiting would get served. Returns the slots that it takes."""
+        limits, info = self.settings.limits, self.executor.info
+        if not 1 <= len(job.prompts) <= limits.prompts:
+            raise out_of_range("the number of prompts", f"1 to {limits.prompts}", len(job.prompts))
+        slots = 0
+        for index, prompt in enumerate(job.prompts):
+            try:
+                check_prompt(prompt, limits)
+                info.check(prompt.request)
+            except InvalidRequestError as error:
+                if len(job.prompts) == 1:
+                    raise
+                raise InvalidRequestError(f"in row {index}, {error}") from None
+            slots += max(prompt.request.num_sequences, prompt.request.beam_width)
+        if slots > self.settings.max_inflight:
+            limit = f"at most max_inflight ({self.settings.max_inflight})"
+            raise out_of_range("prompts times num_return_sequences or beam_width", limit, slots)
+        return slots
+
+    def _check_room(self, slots: int) -> None:
+        if self._draining or self._fault:
+            raise UnavailableError("the server is {}: {}".format(*self.state()))
+        if self.inflight + slots > self.settings.max_inflight:
+            raise OverloadedError(
+                f"the server is full, with {self.inflight} of {self.settings.max_inflight} "
+                "sequences in flight (max_inflight); retry later"
+            )
+
+    def _submit(self, generations: list[Generation]) -> None:
+        """All of them or none."""
+        try:
+            for generation in generations:
+                generation.engine_id = self.executor.submit(generation.prompt.request)
+        except Exception:
+            self._cancel(generations)
+            raise
+
+    def _finish_unstarted(self, generation: Generation) -> None:
+        for index in range(len(generation.sequences)):
+            if outbox := generation.add(Response(0, [], index, "cancelled")):
+                self.sender.offer(outbox)
+
+    def _stop(self, request_id: str) -> None:
+        if not request_id:
+            raise InvalidRequestError("stop needs the id of the request to stop, got an empty id")
+        with self._changed:
+            calls = [call for call in self._calls.values() if call.request_id == request_id]
+        for call in calls:
+            self._cancel(call.generations)
+
+    def _cancel(self, generations: Iterable[Generation]) -> None:
+        for generation in generations:
+            engine_id = generation.engine_id
+            if engine_id is not None and not generation.cancelled:
+                generation.cancelled = True
+                self.executor.cancel(engine_id)
+
+    def _pump(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.is_set()
+            responses = self.executor.await_responses(0 if closing else _POLL_S)
+            if responses and (strays := self._deliver(responses)):
+                with self._submitting:  # A response may arrive before `submit` has returned.
+                    strays = self._deliver(strays)
+                for response in strays:
+                    self._prober.add(response)
+            self._prober.answer_overdue()
+
+    def _deliver(self, responses: list[Response]) -> list[Response]:
+        """Put the tokens in their outboxes. Returns the responses that no call claims."""
+        generations, offer = self._generations, self.sender.offer
+        strays: list[Response] = []
+        unwanted: list[Generation] = []
+        with self._changed:
+            for response in responses:
+                generation = generations.get(response.request_id)
+                if generation is None:
+                    strays.append(response)
+                    continue
+                if response.error is None and (outbox := generation.add(response)):
+                    offer(outbox)
+                if response.final:
+                    del generations[response.request_id]
+                    generation.engine_id = None
+                    if generation.unfinished:
+                        error = response.error or EngineError("the engine left a reply unfinished")
+                        unwanted += self._fail(generation.call, error)
+                elif not generation.unfinished:
+                    unwanted.append(generation)
+            self._changed.notify()
+        self._cancel(unwanted)
+        return strays
+
+    def _fail(self, call: Call, error: TokentideError) -> list[Generation]:
+        if not (call.ending or call.closed):
+            failure = Failure.of(error)
+            log_failure(call, "failed", failure)
+            self.sender.end(call, failure)
+        return call.generations
+
+    def _fail_all(self, error: TokentideError) -> None:
+        with self._changed:
+            for call in self._calls.values():
+                self._fail(call, error)
+            self._changed.notify()
+
+    def _release(self, call: Call) -> None:
+        if self._calls.pop(call.key, None):
+            self.inflight -= call.slots
+            self.traffic.note_end(call)
+            call.generations = []  # They point back at it; this frees them with no collection.
+
+    def _refuse(self, call: Call, failure: Failure) -> None:
+        self.traffic.note_refusal(call, failure)
+        self._end(call, failure)
+
+    def _end(self, call: Call, ending: Answer | Failure) -> None:
+        with self._changed:
+            self.sender.end(call, ending)
+            self._changed.notify()
+
+    def _answer_probe(self, call: Call, verdict: Verdict) -> None:
+        state, cause = self.state()
+        answer = msgspec.structs.asdict(verdict) | {"state": state, "cause": cause or verdict.cause}
+        self._end(call, _json_answer(answer))
+
+    def _status(self) -> dict[str, Any]:
+        state, cause = self.state()
+        info = self.executor.info
+        return {
+            "state": state,
+            "cause": cause,
+            "model": self.settings.model,
+            "engine": info.name,
+            "max_seq_len": info.max_seq_len,
+            "max_prompt_len": info.max_prompt_len,
+            "max_beam_width": info.max_beam_width,
+            "vocab_size": info.vocab_size,
+            "max_inflight": self.settings.max_inflight,
+            "inflight": self.inflight,
+            "features": sorted(feature.value for feature in info.features),
+            "limits": self.settings.limits,
+            "stats": self.executor.stats(),
+        }
+
+    def _start(self, name: str, loop: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                loop()
+            except Exception as error:  # Better to be seen dead than to hang every stream.
+                logger.exception("the %s thread failed", name)
+                self._fault = f"the {name} thread failed with {type(error).__name__}: {error}"
+                self._fail_all(EngineError(self._fault))
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        return thread
+
+
+def _json_answer(value: dict[str, Any]) -> Answer:
+    return Answer(text=msgspec.json.encode(value).decode())

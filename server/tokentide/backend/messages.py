@@ -1,0 +1,165 @@
+"""What the stages tell each other, each message packed in one tensor."""
+
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from tokentide.backend.tensors import CHUNK, JOB, Tensors
+from tokentide.errors import InvalidRequestError, TokentideError
+from tokentide.request import Request, TokenIds
+from tokentide.results import FinishReason, RequestMetrics, TopLogprobs
+
+
+class Reply(Protocol):
+    """A stage's way back to its caller. Nothing may touch it after the final response."""
+
+    def send(self, outputs: Tensors | None, final: bool) -> None: ...
+
+    def fail(self, error: TokentideError) -> None:
+        """Send an error as the final response."""
+
+    def is_cancelled(self) -> bool: ...
+
+
+class Stage(Protocol):
+    def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
+        """Return soon, and end the reply exactly once, now or later."""
+
+    def close(self) -> None: ...
+
+
+class _Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Returns(_Message, frozen=True, kw_only=True):
+    """What the client wants back, and when."""
+
+    stream: bool = False
+    echo: bool = False
+    skip_special: bool = True
+    input_count: bool = False
+    output_count: bool = False
+    token_ids: bool = False
+    token_texts: bool = False
+    perf_metrics: bool = False
+
+
+class Prompt(_Message, frozen=True, kw_only=True):
+    """One row of a request."""
+
+    request: Request
+    returns: Returns = Returns()
+    stop_words: tuple[str, ...] = ()
+    keep_stop_text: bool = False
+
+
+class Generate(_Message, frozen=True, kw_only=True, tag=True):
+    prompts: list[Prompt]
+    received_ns: int
+
+
+class Stop(_Message, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Probe(_Message, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Status(_Message, frozen=True, kw_only=True, tag=True):
+    tokenizer_facts: dict[str, bool]
+
+
+class Answer(_Message, frozen=True, kw_only=True, tag=True):
+    """The text of a command's only response."""
+
+    text: str
+
+
+class Failure(_Message, frozen=True, kw_only=True, tag=True):
+    """An error as data. One that Triton saw would overtake the chunks in front of it."""
+
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: TokentideError) -> "Failure":
+        return cls(code=error.code, message=str(error))
+
+    def to_error(self) -> TokentideError:
+        kinds = {kind.code: kind for kind in TokentideError.__subclasses__()}
+        return kinds.get(self.code, TokentideError)(self.message)
+
+
+Job = Generate | Stop | Probe | Status | Answer | Failure
+
+
+class Part(Struct, omit_defaults=True):
+    """The news of one sequence."""
+
+    token_ids: list[int]
+    context: list[int] = []
+    """The few earlier tokens that decoding these depends on."""
+    finish_reason: FinishReason | None = None
+    stop_text: str = ""
+    cut_chars: int = 0
+    """How much of the end of these tokens' text is not sent."""
+    end_id: int | None = None
+    end_logprob: float | None = None
+    logprobs: list[float] | None = None
+    cum_logprob: float = 0.0
+    top_logprobs: list[TopLogprobs] | None = None
+
+
+class Chunk(Struct, omit_defaults=True):
+    """All that one response is made from. An empty one only asks whether the client is there."""
+
+    parts: list[Part] = []
+    """One, or one for each beam."""
+    returns: Returns = Returns()
+    num_input_tokens: int = 0
+    batch_index: int | None = None
+    sequence_index: int | None = None
+    is_beams: bool = False
+    top_count: int = 0
+    prompt_ids: TokenIds = ()
+    prompt_logprobs: list[float] | None = None
+    metrics: RequestMetrics | None = None
+    ending: Answer | Failure | None = None
+    """Instead of parts."""
+    source_pid: int = 0
+    """The process that postprocessing reports to."""
+    cancel_key: int = 0
+    """Report this if the client has left. Clients' own ids may be empty or repeat."""
+    serial: int = 0
+    """Report this as progress, unless it is 0."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_JOB_DECODER: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
+_CHUNK_DECODER = msgspec.msgpack.Decoder(Chunk)
+
+
+def pack(message: Job | Chunk) -> Tensors:
+    name = CHUNK.name if isinstance(message, Chunk) else JOB.name
+    return {name: np.frombuffer(_encode(message), np.uint8).reshape(1, -1)}
+
+
+def unpack_job(inputs: Tensors) -> Job:
+    job: Job = _unpack(_JOB_DECODER, JOB.name, inputs)
+    return job
+
+
+def unpack_chunk(inputs: Tensors) -> Chunk:
+    chunk: Chunk = _unpack(_CHUNK_DECODER, CHUNK.name, inputs)
+    return chunk
+
+
+def _unpack(decoder: "msgspec.msgpack.Decoder[Any]", name: str, inputs: Tensors) -> Any:
+    try:
+        return decoder.decode(inputs[name].tobytes())
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise InvalidRequestError(f"{name} is for the ensemble's own use; call ensemble") from None

@@ -1,0 +1,107 @@
+"""The last stage: turns a chunk of token ids into text. It keeps nothing between chunks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tokentide.backend.control import Feedback
+from tokentide.backend.messages import Answer, Chunk, Failure, Part, Reply, unpack_chunk
+from tokentide.backend.outputs import lengths, numeric_outputs, padded, strings
+from tokentide.backend.tensors import Tensors
+from tokentide.text.detokenizer import Detokenizer, context_after
+from tokentide.text.vocabulary import Vocabulary
+
+
+class Postprocessor:
+    def __init__(self, vocabulary: Vocabulary, feedback: Callable[[int], Feedback]) -> None:
+        """`feedback` finds the generating stage by its process id."""
+        self._vocabulary = vocabulary
+        self._feedback = feedback
+
+    def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
+        chunk = unpack_chunk(inputs)
+        if chunk.serial:
+            self._feedback(chunk.source_pid).progress(chunk.serial)
+        # In an ensemble, only the steps that begin after a cancel learn of it.
+        if chunk.cancel_key and reply.is_cancelled():
+            self._feedback(chunk.source_pid).cancel(chunk.cancel_key)
+        if chunk.parts:
+            reply.send(self._outputs(chunk), True)
+        elif isinstance(chunk.ending, Answer):
+            reply.send({"text_output": strings([chunk.ending.text])}, True)
+        elif isinstance(chunk.ending, Failure):
+            reply.fail(chunk.ending.to_error())
+        else:
+            reply.send(None, True)
+
+    def close(self) -> None:
+        pass
+
+    def _outputs(self, chunk: Chunk) -> Tensors:
+        returns, parts = chunk.returns, chunk.parts
+        outputs = numeric_outputs(chunk)
+        echo, echo_context = self._echo(chunk) if returns.echo else ("", [])
+        texts = [self._texts(chunk, part, echo_context or part.context) for part in parts]
+        outputs["text_output"] = strings([echo + "".join(pieces) for pieces in texts])
+        ids = [part.token_ids for part in parts]
+        if returns.token_ids:
+            outputs["output_ids"] = np.array(padded(ids, -1), np.int32)
+        if chunk.is_beams:
+            outputs["sequence_length"] = lengths(ids)
+        if returns.token_texts:
+            outputs |= self._token_details(parts, texts)
+        if chunk.top_count:
+            top_ids = outputs["top_token_ids"]
+            top_texts = list(map(self._vocabulary.token_text, top_ids.ravel().tolist()))
+            outputs["top_token_texts"] = strings(top_texts).reshape(top_ids.shape)
+        if chunk.prompt_logprobs is not None:
+            pieces = Detokenizer(self._vocabulary, skip_special=False).add_each(chunk.prompt_ids)
+            outputs["prompt_token_texts"] = strings(pieces).reshape(1, -1)
+        return outputs
+
+    def _echo(self, chunk: Chunk) -> tuple[str, list[int]]:
+        skip_special = chunk.returns.skip_special
+        context = context_after(self._vocabulary.pieces(skip_special), chunk.prompt_ids)
+        return Detokenizer(self._vocabulary, skip_special).add(chunk.prompt_ids), context
+
+    def _texts(self, chunk: Chunk, part: Part, context: list[int]) -> list[str]:
+        """The part's text: in one piece, or if asked in one for each token."""
+        detokenizer = Detokenizer(self._vocabulary, chunk.returns.skip_special, context)
+        if chunk.returns.token_texts and part.token_ids:
+            texts = detokenizer.add_each(part.token_ids)
+        else:
+            texts = [detokenizer.add(part.token_ids)]
+        if part.finish_reason and not part.stop_text:
+            texts[-1] += detokenizer.flush()
+        excess, index = part.cut_chars, len(texts)
+        while excess > 0 and index:
+            index -= 1
+            text = texts[index]
+            texts[index] = text[: max(len(text) - excess, 0)]
+            excess -= len(text)
+        return texts
+
+    def _token_details(self, parts: list[Part], texts: list[list[str]]) -> Tensors:
+        vocabulary = self._vocabulary
+        encoded = [
+            [text.encode() for text in pieces[: len(part.token_ids)]]
+            for part, pieces in zip(parts, texts, strict=True)
+        ]
+        special = [[token in vocabulary.special_ids for token in part.token_ids] for part in parts]
+        outputs: dict[str, Any] = {
+            "token_texts": np.array(padded(encoded, b""), object),
+            "token_is_special": np.array(padded(special, False), bool),
+        }
+        if any(part.finish_reason == "stop" for part in parts):
+            end_ids = [-1 if part.end_id is None else part.end_id for part in parts]
+            outputs["end_token_id"] = np.array([end_ids], np.int32)
+            outputs["stop_text"] = strings(
+                [
+                    part.stop_text or vocabulary.token_text(end_id)
+                    for part, end_id in zip(parts, end_ids, strict=True)
+                ]
+            )
+            if any(part.end_logprob is not None for part in parts):
+                outputs["end_log_prob"] = np.array([[p.end_logprob or 0 for p in parts]], "f4")
+        return outputs

@@ -1,0 +1,210 @@
+"""The first stage: checks a request, applies the chat template and tokenizes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+import msgspec
+
+from tokentide.backend import messages
+from tokentide.backend.limits import check_words
+from tokentide.backend.messages import Answer, Failure, Job, Prompt, Reply
+from tokentide.backend.parsing import RowParser, given_ids, paired
+from tokentide.backend.rows import Row, checked_size, read_rows, wants_stop
+from tokentide.backend.tensors import ENSEMBLE_INPUTS, Tensors
+from tokentide.errors import InvalidRequestError, OverloadedError, TokentideError, out_of_range
+from tokentide.settings import Settings
+from tokentide.text import loading
+from tokentide.text.chat import ChatTemplate
+from tokentide.text.detokenizer import Detokenizer
+from tokentide.text.encoder import Encoder
+from tokentide.text.vocabulary import Vocabulary, model_end_ids
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_FORMS = ("text_input", "messages", "input_ids")
+# A larger request would hold up those behind it for more than about 5 ms.
+_MOST_INLINE_BYTES = 12 << 10
+_WORD_COST_BYTES = 100
+_LONG_BYTES = 256 << 10
+_MOST_WAITING_BYTES = 64 << 20
+
+
+class Preprocessor:
+    """Answers every request with a job, a refusal too: the next stage logs and counts them all."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._limits = settings.limits
+        folder = loading.tokenizer_folder(settings)
+        tokenizer = loading.load_pretrained(folder, settings.trust_remote_code)
+        self._encoder = Encoder(tokenizer, loading.longest_context(settings))
+        self._chat = ChatTemplate(tokenizer)
+        self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        self._parser = RowParser(settings.defaults, model_end_ids(settings, self._vocabulary))
+        # Two lanes, so that a prompt of some pages does not wait behind a book.
+        self._medium, self._long = _Lane(), _Lane()
+
+    def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
+        received_ns = time.monotonic_ns()
+        if wants_stop(inputs):
+            # It must not overtake the request that it stops.
+            lane = next((it for it in (self._long, self._medium) if it.holds(request_id)), None)
+            self._run(lane, request_id, 0, messages.Stop, reply)
+            return
+        try:
+            size = checked_size(inputs, self._limits)
+            for name in ("bad_words", "embedding_bias_words"):
+                size += inputs[name].size * _WORD_COST_BYTES if name in inputs else 0
+            lane = None
+            if size > _MOST_INLINE_BYTES:
+                lane = self._long if size > _LONG_BYTES else self._medium
+                lane.check_room()
+        except TokentideError as error:
+            reply.send(messages.pack(Failure.of(error)), True)
+            return
+        self._run(lane, request_id, size, lambda: self._job(inputs, received_ns), reply)
+
+    def close(self) -> None:
+        self._medium.close()
+        self._long.close()
+
+    def _run(
+        self, lane: "_Lane | None", request_id: str, size: int, job: Callable[[], Job], reply: Reply
+    ) -> None:
+        def answer() -> None:
+            try:
+                outputs = messages.pack(job())
+            except TokentideError as error:
+                outputs = messages.pack(Failure.of(error))
+            except Exception as error:
+                logger.exception("preprocessing failed on request %.100r", request_id)
+                failure = TokentideError(f"preprocessing failed with {type(error).__name__}")
+                outputs = messages.pack(Failure.of(failure))
+            reply.send(outputs, True)
+
+        if lane is None:
+            answer()
+        else:
+            lane.run(request_id, size, answer)
+
+    def _job(self, inputs: Tensors, received_ns: int) -> Job:
+        rows = read_rows(inputs, ENSEMBLE_INPUTS)
+        command = rows[0].get("command")
+        if not any(row.get("command") for row in rows):
+            prompts = [self._prompt(row) for row in rows]
+            return messages.Generate(prompts=prompts, received_ns=received_ns)
+        if len(rows) > 1:
+            raise out_of_range("command", "in a request of 1 row", len(rows))
+        if command == "status":
+            facts = {
+                "has_chat_template": self._chat.exists,
+                "template_takes_tools": self._chat.takes_tools,
+            }
+            return messages.Status(tokenizer_facts=facts)
+        if command == "probe":
+            return messages.Probe()
+        if command == "tokenize":
+            return self._tokenize(rows[0])
+        raise out_of_range("command", "status, probe or tokenize", str(command)[:40])
+
+    def _prompt(self, row: Row) -> Prompt:
+        limits, encoder = self._limits, self._encoder
+        bad_words = list(filter(None, row.get("bad_words", ())))
+        check_words("bad_words", bad_words, limits.bad_words, limits)
+        biased = paired(row, "embedding_bias_words", "embedding_bias_weights", padding="")
+        check_words("embedding_bias_words", [word for word, _ in biased], limits.bad_words, limits)
+        return self._parser.parse(
+            row,
+            self._prompt_ids(row, self._prompt_text(row)),
+            bias=[(token, weight) for word, weight in biased for token in encoder.word_ids(word)],
+            bad_sequences=tuple(ids for word in bad_words for ids in encoder.spellings(word)),
+        )
+
+    def _prompt_text(self, row: Row) -> str | None:
+        """None for a prompt of token ids."""
+        forms = [form for form in _PROMPT_FORMS if form in row]
+        if len(forms) != 1:
+            raise InvalidRequestError(
+                "exactly one of text_input, messages and input_ids must be given, "
+                f"got {' and '.join(forms) or 'none'}"
+            )
+        if "input_lengths" in row and "input_ids" not in row:
+            raise InvalidRequestError("input_lengths needs input_ids")
+        tools, arguments = row.get("tools", ""), row.get("chat_template_kwargs", "")
+        if "messages" in row:
+            return self._chat.render(row["messages"], tools, arguments)
+        if tools or arguments:
+            raise InvalidRequestError(
+                f"{'tools' if tools else 'chat_template_kwargs'} needs messages"
+            )
+        return row.get("text_input")
+
+    def _prompt_ids(self, row: Row, text: str | None) -> list[int]:
+        keep_last = row.get("truncate_prompt_tokens")
+        if keep_last is not None and keep_last < 1:
+            raise out_of_range("truncate_prompt_tokens", "at least 1", keep_last)
+        if text is None:
+            return given_ids(row)[-(keep_last or 0) :]
+        ids = self._encoder.encode(
+            text,
+            add_special=row.get("add_special_tokens", True),
+            templated="messages" in row,
+            keep_last=keep_last,
+        )
+        if not ids and not row.get("command"):
+            raise out_of_range("the prompt (text_input)", "at least 1 token long", 0)
+        return ids
+
+    def _tokenize(self, row: Row) -> Answer:
+        text = self._prompt_text(row)
+        ids = self._prompt_ids(row, text)
+        if text is None:
+            pieces = Detokenizer(self._vocabulary, skip_special=False).add_each(ids)
+            text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+            spans = list(zip([0, *ends], ends, strict=False))
+        else:
+            add_special = row.get("add_special_tokens", True) and "messages" not in row
+            spans = self._encoder.spans(text, ids, add_special)
+        tokens = [
+            {"id": token, "text": text[start:stop], "start": start, "stop": stop}
+            for token, (start, stop) in zip(ids, spans, strict=True)
+        ]
+        return Answer(text=msgspec.json.encode(tokens).decode())
+
+
+class _Lane:
+    """A thread that takes large requests in order, with a bound on what waits for it."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tokenize")
+        self._lock = threading.Lock()
+        self._request_ids: list[str] = []
+        self._bytes = 0
+
+    def holds(self, request_id: str) -> bool:
+        return request_id in self._request_ids
+
+    def check_room(self) -> None:
+        if self._bytes > _MOST_WAITING_BYTES:
+            raise OverloadedError("too many long prompts wait to be tokenized; retry later")
+
+    def run(self, request_id: str, size: int, work: Callable[[], None]) -> None:
+        def run_and_release() -> None:
+            try:
+                work()
+            except Exception:
+                logger.exception("preprocessing could not answer request %.100r", request_id)
+            with self._lock:
+                self._request_ids.remove(request_id)
+                self._bytes -= size
+
+        with self._lock:
+            self._request_ids.append(request_id)
+            self._bytes += size
+        self._thread.submit(run_and_release)
+
+    def close(self) -> None:
+        self._thread.shutdown()

@@ -1,0 +1,205 @@
+"""Decides which call sends next. One thread does all the sending.
+
+Triton carries far fewer responses a second than a GPU makes tokens. So only a few chunks are let
+into the ensemble at a time, and each stream's tokens gather in its outbox until its turn comes.
+"""
+
+import heapq
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from tokentide.backend.calls import Call, Outbox
+from tokentide.backend.messages import Answer, Chunk, Failure, pack
+from tokentide.backend.outputs import direct_outputs
+from tokentide.errors import TokentideError
+
+logger = logging.getLogger(__name__)
+
+_WINDOW_CHUNKS = 24
+_CHUNKS_PER_REPORT = 8
+# Reports can be lost, as when Triton drops a chunk; then only time reopens the window.
+_REPORT_TIMEOUT_S = 0.5
+# A call that sends nothing cannot learn that its client has left, so it sends empty chunks.
+_SILENT_CHECK_S = 0.05
+_FLOWING_CHECK_S = 2.0
+_CHECK_SPACING_S = 0.002
+_ROUTINE, _URGENT = 1, 2
+
+
+class Sender:
+    """`changed` guards every call. Hold it around `watch`, `offer` and `end`, then notify it."""
+
+    def __init__(self, on_closed: Callable[[Call], None], cancel: Callable[[int], None]) -> None:
+        """`on_closed` runs under the lock, just before a call's final response leaves."""
+        self.changed = threading.Condition(threading.Lock())
+        self.sent_chunks = self.sent_tokens = 0
+        self._on_closed = on_closed
+        self._cancel = cancel
+        self._pid = os.getpid()
+        self._answers: deque[Call] = deque()
+        self._urgent: deque[Outbox | Call] = deque()
+        self._routine: deque[Outbox] = deque()
+        self._checks: list[tuple[float, int, Call]] = []
+        self._next_check_at = 0.0
+        self._serial = self._reported = 0
+        self._reported_at = 0.0
+        self._stopping = False
+
+    def watch(self, call: Call) -> None:
+        call.checked_at = time.monotonic()
+        heapq.heappush(self._checks, (call.checked_at + _SILENT_CHECK_S, call.key, call))
+
+    def offer(self, outbox: Outbox) -> None:
+        """First and last chunks go ahead: clients wait for those, and the rest only grow."""
+        if outbox.begun and outbox.unfinished:
+            if not outbox.priority:
+                outbox.priority = _ROUTINE
+                self._routine.append(outbox)
+        else:
+            self._hurry(outbox)
+
+    def end(self, call: Call, ending: Answer | Failure) -> None:
+        """Send this as the final response, after the tokens that wait."""
+        if call.closed or call.ending:
+            return
+        call.ending = ending
+        if not call.generations:
+            self._answers.append(call)
+            return
+        for generation in call.generations:
+            for outbox in generation.outboxes:
+                if outbox.priority:
+                    self._hurry(outbox)
+        self._urgent.append(call)
+
+    def progress(self, serial: int) -> None:
+        with self.changed:
+            was_full = self._serial - self._reported >= _WINDOW_CHUNKS
+            self._reported = max(self._reported, min(serial, self._serial))
+            self._reported_at = time.monotonic()
+            if was_full:
+                self.changed.notify()
+
+    def stop(self) -> None:
+        """Make `run` return, once all that is queued has been sent."""
+        with self.changed:
+            self._stopping = True
+            self.changed.notify()
+
+    def run(self) -> None:
+        while True:
+            with self.changed:
+                now = time.monotonic()
+                while (turn := self._next(now)) is None:
+                    if self._stopping:
+                        return
+                    self.changed.wait(self._idle_s(now))
+                    now = time.monotonic()
+                call, chunk = turn
+                self._book(call, chunk, now)
+                final = call.closed
+            self._send(call, chunk, final)
+
+    def _hurry(self, outbox: Outbox) -> None:
+        if outbox.priority != _URGENT:
+            outbox.priority = _URGENT
+            self._urgent.append(outbox)
+
+    def _next(self, now: float) -> tuple[Call, Chunk] | None:
+        if self._answers:
+            call = self._answers.popleft()
+            return call, Chunk(ending=call.ending)
+        if self._serial - self._reported >= _WINDOW_CHUNKS and not self._stopping:
+            if now < self._reported_at + _REPORT_TIMEOUT_S:
+                return None
+            self._reported, self._reported_at = self._serial - _CHUNKS_PER_REPORT, now
+        while self._urgent:
+            item = self._urgent.popleft()
+            if isinstance(item, Call):
+                return item, Chunk(ending=item.ending)
+            if chunk := self._take(item):
+                return item.call, chunk
+        if silent := self._due_check(now):
+            return silent, Chunk()
+        while self._routine:
+            outbox = self._routine.popleft()
+            if outbox.priority == _ROUTINE and (chunk := self._take(outbox)):
+                return outbox.call, chunk
+        return None
+
+    def _take(self, outbox: Outbox) -> Chunk | None:
+        outbox.priority = 0
+        call = outbox.call
+        chunk = None if call.closed or outbox.done else outbox.take()
+        if chunk:
+            call.open_outboxes -= outbox.done
+            call.flowing = not outbox.done
+            self.sent_chunks += 1
+            for part in chunk.parts:
+                self.sent_tokens += len(part.token_ids)
+        return chunk
+
+    def _due_check(self, now: float) -> Call | None:
+        checks = self._checks
+        while checks and checks[0][0] <= now and self._next_check_at <= now:
+            call = checks[0][2]
+            if call.closed:
+                heapq.heappop(checks)
+                continue
+            interval_s = _FLOWING_CHECK_S if call.flowing else _SILENT_CHECK_S
+            due = call.checked_at + interval_s <= now
+            checked_at = now if due else call.checked_at
+            heapq.heapreplace(checks, (checked_at + interval_s, call.key, call))
+            if due:
+                self._next_check_at = now + _CHECK_SPACING_S
+                return call
+        return None
+
+    def _idle_s(self, now: float) -> float | None:
+        if self._serial - self._reported >= _WINDOW_CHUNKS:
+            return self._reported_at + _REPORT_TIMEOUT_S - now
+        if self._checks:
+            return max(self._checks[0][0], self._next_check_at) - now
+        return None
+
+    def _book(self, call: Call, chunk: Chunk, now: float) -> None:
+        call.checked_at = now
+        if chunk.ending or not (call.open_outboxes or call.ending):
+            call.closed = True
+            self._on_closed(call)
+        if call.direct:
+            return
+        chunk.source_pid = self._pid
+        if not call.closed:
+            chunk.cancel_key = call.key
+        if self._serial - self._reported < _CHUNKS_PER_REPORT:
+            self._reported_at = now  # No report is owed yet, so none is late.
+        self._serial += 1
+        if self._serial % _CHUNKS_PER_REPORT == 0:
+            chunk.serial = self._serial
+
+    def _send(self, call: Call, chunk: Chunk, final: bool) -> None:
+        try:
+            if call.direct:
+                self._send_direct(call, chunk, final)
+            else:
+                call.reply.send(pack(chunk), final)
+        except Exception as error:
+            logger.exception("could not send to request %.100r", call.request_id)
+            if not final:  # The client would otherwise get a text with a gap in it.
+                lost = TokentideError(f"a chunk was lost to {type(error).__name__}")
+                with self.changed:
+                    self.end(call, Failure.of(lost))
+                self._cancel(call.key)
+
+    def _send_direct(self, call: Call, chunk: Chunk, final: bool) -> None:
+        if isinstance(chunk.ending, Failure):
+            call.reply.fail(chunk.ending.to_error())
+        elif chunk.parts or final:
+            call.reply.send(direct_outputs(chunk) if chunk.parts else {}, final)
+        if not final and call.reply.is_cancelled():
+            self._cancel(call.key)

@@ -1,0 +1,76 @@
+"""Notes how each request ended, for the log and the metrics."""
+
+import logging
+import re
+import time
+from collections import deque
+
+from msgspec import Struct
+
+from tokentide.backend.calls import Call, Generation
+from tokentide.backend.messages import Failure
+from tokentide.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+# Where nothing collects the records, as in-process, the oldest are dropped.
+_MOST_RECORDS = 100_000
+
+
+class Served(Struct, frozen=True, kw_only=True, gc=False):
+    """One admitted prompt. A time is None where it is not known."""
+
+    finish_reason: str
+    input_tokens: int
+    output_tokens: int
+    duration_s: float
+    queue_s: float | None
+    first_token_s: float | None
+    per_token_s: float | None
+
+
+class Traffic:
+    """Cheap to write to; the metrics thread does the costly part."""
+
+    def __init__(self) -> None:
+        self.served: deque[Served] = deque(maxlen=_MOST_RECORDS)
+        self.refusals: deque[str] = deque(maxlen=_MOST_RECORDS)
+
+    def note_refusal(self, call: Call, failure: Failure) -> None:
+        self.refusals.append(failure.code)
+        log_failure(call, "refused", failure)
+
+    def note_end(self, call: Call) -> None:
+        now_ns = time.monotonic_ns()
+        self.served.extend(_served(generation, now_ns) for generation in call.generations)
+
+
+def log_failure(call: Call, verb: str, failure: Failure) -> None:
+    message = failure.message
+    if failure.code == InvalidRequestError.code:
+        # What follows the field and its limit may quote the client's text.
+        message = re.split(", got |: ", message, maxsplit=1)[0]
+    message = " ".join(message.split())
+    logger.warning("request %.100r %s: [%s] %.500s", call.request_id, verb, failure.code, message)
+
+
+def _served(generation: Generation, now_ns: int) -> Served:
+    received_ns, metrics = generation.call.received_ns, generation.metrics
+    first_ns = generation.first_token_ns
+    lengths = [sequence.length for sequence in generation.sequences]
+    # Beams arrive whole, so their times per token cannot be told.
+    stepwise = first_ns and generation.prompt.request.beam_width == 1
+    per_token_s = queue_s = None
+    if stepwise and generation.finished_ns and max(lengths) > 1:
+        per_token_s = (generation.finished_ns - first_ns) / 1e9 / (max(lengths) - 1)
+    if metrics and metrics.arrival_ns and metrics.first_scheduled_ns:
+        queue_s = (metrics.first_scheduled_ns - metrics.arrival_ns) / 1e9
+    return Served(
+        finish_reason=generation.finish_reason() or "error",
+        input_tokens=len(generation.prompt.request.prompt_ids),
+        output_tokens=sum(lengths),
+        duration_s=(now_ns - received_ns) / 1e9,
+        queue_s=queue_s,
+        first_token_s=(first_ns - received_ns) / 1e9 if stepwise else None,
+        per_token_s=per_token_s,
+    )

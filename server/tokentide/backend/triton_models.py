@@ -1,0 +1,169 @@
+"""The three Triton models: each only adapts Triton's objects to its stage."""
+
+import functools
+import gc
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from tokentide.backend.control import ControlClient, ControlServer
+from tokentide.backend.generator import Generator
+from tokentide.backend.messages import Stage
+from tokentide.backend.metrics import MetricsPublisher
+from tokentide.backend.model_config import check_model_config
+from tokentide.backend.postprocess import Postprocessor
+from tokentide.backend.preprocess import Preprocessor
+from tokentide.backend.repository import read_settings
+from tokentide.backend.tensors import Tensors
+from tokentide.errors import SetupError, TokentideError
+from tokentide.executors.protocol import Executor
+from tokentide.settings import Settings
+from tokentide.text.loading import keep_torch_out
+from tokentide.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_TRITON_CODES = {
+    "invalid_request": "INVALID_ARG",
+    "overloaded": "UNAVAILABLE",
+    "unavailable": "UNAVAILABLE",
+}
+
+
+class _TritonLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            pb_utils.Logger.log_error(self.format(record))
+        elif record.levelno >= logging.WARNING:
+            pb_utils.Logger.log_warn(self.format(record))
+        else:
+            pb_utils.Logger.log_info(self.format(record))
+
+
+class _TritonReply:
+    __slots__ = ("_sender",)
+
+    def __init__(self, sender: Any) -> None:
+        self._sender = sender
+
+    def send(self, outputs: Tensors | None, final: bool) -> None:
+        response = None
+        if outputs is not None:
+            tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
+            response = pb_utils.InferenceResponse(tensors)
+        self._send(response, final)
+
+    def fail(self, error: TokentideError) -> None:
+        code = getattr(pb_utils.TritonError, _TRITON_CODES.get(error.code, "INTERNAL"))
+        message = error.tagged().encode(errors="replace").decode()
+        self._send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), True)
+
+    def is_cancelled(self) -> bool:
+        return self._sender is not None and bool(self._sender.is_cancelled())
+
+    def _send(self, response: Any, final: bool) -> None:
+        sender = self._sender
+        if sender is None:
+            return
+        if final:  # Triton frees what is behind the sender, and any later use would crash it.
+            self._sender = None
+        sender.send(response, _FINAL if final else 0)
+
+
+class _Model:
+    _stage: Stage
+
+    def initialize(self, args: dict[str, str]) -> None:
+        ours = logging.getLogger("tokentide")
+        ours.addHandler(_TritonLog())
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
+        try:
+            check_model_config(json.loads(args["model_config"]))
+            self._stage = self._load(read_settings(Path(args["model_repository"]).parent), args)
+        except SetupError as error:
+            raise pb_utils.TritonModelException(error.tagged()) from None
+        gc.freeze()  # A full collection would otherwise walk all that was loaded, mid-stream.
+
+    def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
+        raise NotImplementedError
+
+    def execute(self, requests: list[Any]) -> None:
+        """Never raises: Triton would free senders that other threads still hold."""
+        for request in requests:
+            reply = _TritonReply(request.get_response_sender())
+            try:
+                inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+                self._stage.handle(inputs, request.request_id(), reply)
+            except Exception as error:
+                _fail(reply, error)
+
+    def finalize(self) -> None:
+        self._stage.close()
+
+
+def _fail(reply: _TritonReply, error: Exception) -> None:
+    if not isinstance(error, TokentideError):
+        logger.error("a request could not be handled", exc_info=error)
+        error = TokentideError(f"the request could not be handled: {type(error).__name__}")
+    try:
+        reply.fail(error)
+    except Exception:
+        logger.exception("an error could not be sent")
+
+
+class Preprocessing(_Model):
+    def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
+        keep_torch_out()
+        # Handing one short text to a pool of threads takes longer than tokenizing it.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        return Preprocessor(settings)
+
+
+class Generation(_Model):
+    def start_executor(self, settings: Settings) -> Executor:
+        from tokentide.executors.factory import start_executor
+
+        return start_executor(settings)
+
+    def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
+        vocabulary = Vocabulary.load(settings)
+        executor = self.start_executor(settings)
+        try:
+            generator = self._generator = Generator(settings, vocabulary, executor)
+            self._control = ControlServer(generator, generator.drain)
+            labels = {"model": args["model_name"], "version": args["model_version"]}
+            self._metrics = _start_metrics(labels, generator)
+        except BaseException:
+            executor.shutdown()
+            raise
+        return generator
+
+    def is_ready(self) -> bool:
+        """Triton asks from release 26.03 on."""
+        return self._generator.state()[0] == "ready"
+
+    def finalize(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+        super().finalize()
+        self._control.close()
+
+
+def _start_metrics(labels: dict[str, str], generator: Generator) -> MetricsPublisher | None:
+    try:
+        return MetricsPublisher(pb_utils.MetricFamily, labels, generator)
+    except pb_utils.TritonModelException as error:
+        logger.warning("Triton takes no metrics: %s", error)
+        return None
+
+
+class Postprocessing(_Model):
+    def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
+        keep_torch_out()
+        return Postprocessor(Vocabulary.load(settings), functools.lru_cache(4)(ControlClient))

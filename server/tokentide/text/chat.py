@@ -1,0 +1,85 @@
+"""Checks chat messages, and renders them with the model's own template."""
+
+import inspect
+import re
+from typing import Any
+
+import msgspec
+
+from tokentide.errors import InvalidRequestError, out_of_range
+
+_OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+_MOST_ERROR_CHARS = 300
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        """`tokenizer` is transformers' own."""
+        self._tokenizer = tokenizer
+        templates = tokenizer.chat_template or {}
+        sources = templates.values() if isinstance(templates, dict) else [templates]
+        self.exists = bool(templates)
+        self.takes_tools = any(re.search(r"\btools\b", source) for source in sources)
+        # Through these, a request could bring its own template or change what is returned.
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages", "conversations"} - _OPEN_ARGUMENTS
+
+    def render(self, messages: str, tools: str = "", arguments: str = "") -> str:
+        """All three are JSON, as they come in the request."""
+        if not self.exists:
+            raise InvalidRequestError(
+                "messages needs a chat template, and this model has none; send text_input"
+            )
+        conversation = _parse("messages", messages, list[dict[str, Any]])
+        if not conversation:
+            raise out_of_range("messages", "a list of at least 1 message", [])
+        for index, message in enumerate(conversation):
+            if not isinstance(message.get("role"), str):
+                raise InvalidRequestError(f"messages[{index}].role must be a string")
+            message["content"] = _content(message, f"messages[{index}].content")
+        tool_list = _parse("tools", tools or "[]", list[dict[str, Any]])
+        if tool_list and not self.takes_tools:
+            raise InvalidRequestError("tools is not supported by this model's chat template")
+        options = self._options(arguments)
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    conversation, tools=tool_list or None, tokenize=False, **options
+                )
+            )
+        except Exception as error:  # A template is a program: odd messages make it raise anything.
+            cause = " ".join(str(error).split())[:_MOST_ERROR_CHARS]
+            raise InvalidRequestError(f"the chat template refused messages: {cause}") from None
+
+    def _options(self, arguments: str) -> dict[str, Any]:
+        options: dict[str, Any] = _parse("chat_template_kwargs", arguments or "{}", dict[str, Any])
+        if reserved := self._reserved.intersection(options):
+            raise InvalidRequestError(f"chat_template_kwargs must not set {min(reserved)}")
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        return options
+
+
+def _parse(field: str, text: str, expected: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=expected)
+    except msgspec.DecodeError as error:
+        raise InvalidRequestError(f"{field} is malformed: {error}") from None
+    except RecursionError:
+        raise InvalidRequestError(f"{field} is nested too deeply") from None
+
+
+def _content(message: dict[str, Any], field: str) -> str:
+    content = message.get("content")
+    if isinstance(content, str):
+        return content
+    if content is None and message.get("tool_calls"):
+        return ""
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "\n".join(part["text"] for part in content)
+    raise InvalidRequestError(f"{field} must be a string or a list of text parts")
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )
