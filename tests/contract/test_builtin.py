@@ -1,0 +1,22 @@
+import pytest
+
+from tests.contract.suite import ExecutorContract
+from tests.support.models import tiny_model
+from tokentide.executors.builtin import BuiltinExecutor
+from tokentide.settings import Settings
+
+
+class TestBuiltinExecutor(ExecutorContract):
+    @pytest.fixture(scope="class")
+    def model(self):
+        return tiny_model()
+
+    @pytest.fixture(scope="class")
+    def executor(self, model):
+        # Small enough that prompts are chunked and requests have to queue.
+        settings = Settings(
+            model=str(model), gpus=(), cpu_threads=1, max_num_tokens=48, max_batch_size=12
+        )
+        executor = BuiltinExecutor(settings)
+        yield executor
+        executor.shutdown()
