@@ -8,11 +8,13 @@ import threading
 from typing import IO
 
 _TRITON_LINE = re.compile(r"(?P<level>[IWE])\d{4} [\d:.]+ \d+ \S+\] (?P<message>.*)")
-# What Triton says on a machine without a GPU or DCGM. Our models need neither from it.
 _NOISE = re.compile(
-    r"CudaDriverHelper has not been initialized|Unable to allocate pinned system memory"
-    r"|Failed to initialize NVML|DCGM unable to start|Unable to get \w+( \w+)* for GPU"
-    r"|^Signal \(15\) received|^Cleaning up\.\.\.$"
+    # Triton without a GPU, DCGM or a memory pool. Our models need none of them from it.
+    r"CudaDriverHelper has not been initialized|(Unable|failed) to allocate pinned system memory"
+    r"|unable to create stream for ensemble|Error: Failed to initialize NVML"
+    r"|DCGM unable to start|Unable to get [\w ]+ for GPU"
+    # What `serve` says itself.
+    r"|Signal \(15\) received|OpenAI and TGI routes on "
 )
 _REFUSAL = re.compile(r"(?:\[setup\]|SetupError:|^tokentide \w+:) (?:\[setup\] )?(.+)")
 _TRITON_GIVES_UP = re.compile(r"error: creating server")
@@ -57,7 +59,7 @@ class ChildLog:
         is_error = refusal or _TRITON_GIVES_UP.match(line) or (logged and logged["level"] == "E")
         if self._verbose:
             _write(line)
-        elif not message or _NOISE.search(message):
+        elif not message or _NOISE.match(message):
             return
         elif is_error and self._held is not None:
             self._held.append(message)

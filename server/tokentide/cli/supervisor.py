@@ -42,13 +42,12 @@ def supervise(settings: Settings, on_ready: Callable[[], None], *, verbose: bool
 
         def tend() -> None:
             triton.tend()
-            if HAS_GATEWAY:
-                gateway.tend()
+            gateway.tend()
             time.sleep(_TICK_S)
 
         started_at = time.monotonic()
         report_after_s = _PROGRESS_INTERVAL_S
-        while not signals and not (triton.ready and (gateway.ready or not HAS_GATEWAY)):
+        while not signals and not (triton.ready and gateway.ready):
             tend()
             if time.monotonic() - started_at > report_after_s:
                 print(f"Still loading after {report_after_s} s", flush=True)
@@ -70,6 +69,3 @@ def _drain(triton: Triton, gateway: Gateway, timeout_s: float) -> None:
     # The gateway goes first: it may still be sending what Triton has finished.
     gateway.stop(max(deadline - time.monotonic(), _EXIT_TIMEOUT_S))
     triton.stop(_EXIT_TIMEOUT_S)
-
-
-HAS_GATEWAY = __import__("importlib.util").util.find_spec("tokentide.cli.gateway") is not None
