@@ -124,7 +124,7 @@ class Client(_BaseClient):
     """A connection to a Tokentide server. Any number of threads may share it."""
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply | list[Reply]:
@@ -180,7 +180,7 @@ class AsyncClient(_BaseClient):
     """`Client` for asyncio. It runs its requests on the caller's event loop."""
 
     @overload
-    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     async def generate(
         self, prompt: Sequence[Prompt], **options: Unpack[Options]

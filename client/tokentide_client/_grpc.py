@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
@@ -19,7 +19,7 @@ from tokentide_client._errors import InvalidRequestError
 from tokentide_client._protobuf import decode_response, encode_request
 from tokentide_client._transport import OnResponse, Tensors
 
-Tls = bool | str | os.PathLike[str] | grpc.ChannelCredentials
+Tls: TypeAlias = bool | str | os.PathLike[str] | grpc.ChannelCredentials
 
 # The method takes a stream of requests. A stream of one is the same on the wire as a single one.
 _METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"

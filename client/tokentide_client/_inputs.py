@@ -146,10 +146,10 @@ _OPTION_NAMES = {tensor: option for option, (tensor, _) in _PLAIN.items()} | {
 
 
 def in_option_names(message: str) -> str:
-    """A server's refusal names tensors. The value at its end stays as it is."""
-    claim, separator, value = message.replace(" (text_input)", "", 1).partition(", got ")
+    """A server's refusal names tensors. What it quotes, further on, stays as it is."""
+    claim, *rest = re.split(r"(, got |: )", message.replace(" (text_input)", "", 1), maxsplit=1)
     claim = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), claim)
-    return claim + separator + value
+    return "".join([claim, *rest])
 
 
 def generation_inputs(prompt: Any, options: Mapping[str, Any], *, stream: bool) -> Tensors:

@@ -89,10 +89,11 @@ def _stopped_by(outputs: Tensors, beam: int) -> str | Token | None:
 
 
 def _prompt_tokens(outputs: Tensors) -> list[Token]:
+    logprobs: list[float | None] = [None, *outputs["prompt_log_probs"][0].tolist()]
     columns = zip(
         outputs["prompt_token_ids"][0].tolist(),
         outputs["prompt_token_texts"][0].tolist(),
-        [None, *outputs["prompt_log_probs"][0].tolist()],
+        logprobs,
         strict=True,
     )
     return [Token(id_, text.decode(), logprob) for id_, text, logprob in columns]

@@ -1,0 +1,128 @@
+"""Answers a file of prompts concurrently, and writes the results in input order."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tokentide.cli.prompt_file import Row, read_rows
+from tokentide.errors import SetupError
+from tokentide_client import Client, ClientError, Reply, UnavailableError
+
+# Rows read ahead for each one in flight, so that one long reply does not leave the server idle.
+_READ_AHEAD = 8
+
+
+def print_json(value: object) -> None:
+    line = json.dumps(value, ensure_ascii=False)
+    for code in (0x85, 0x2028, 0x2029):  # Some readers split lines at these.
+        line = line.replace(chr(code), f"\\u{code:04x}")
+    print(line, flush=True)
+
+
+def reply_fields(reply: Reply) -> dict[str, Any]:
+    first, *others = (
+        {"text": sequence.text, "finish_reason": sequence.finish_reason}
+        | ({"token_ids": sequence.token_ids} if sequence.token_ids else {})
+        | ({"logprobs": sequence.logprobs} if sequence.logprobs else {})
+        for sequence in reply.sequences
+    )
+    sequences = {"sequences": [first, *others]} if others else {}
+    return first | sequences | {"usage": dataclasses.asdict(reply.usage)}
+
+
+def answer_file(
+    args: argparse.Namespace, options: dict[str, Any], as_prompt: Callable[[Any], Any]
+) -> int:
+    """Returns the exit status: 1 if any row failed."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    if args.concurrency < 1:
+        raise SetupError(f"--concurrency must be at least 1, got {args.concurrency}")
+
+    def rows() -> Iterator[Row]:
+        return read_rows(args.file, args.format, args.column, args.encoding)
+
+    # A full server is waited for, until the timeout.
+    client = Client(args.url, timeout=args.timeout, max_retries=sys.maxsize)
+
+    def answer(row: Row) -> Reply | str:
+        if row.error:
+            return row.error
+        try:
+            return client.generate(as_prompt(row.prompt), **options | row.options)  # type: ignore[no-any-return]
+        except UnavailableError as error:
+            raise UnavailableError(f"stopped at line {row.line}: {error}") from None
+        except ClientError as error:
+            return str(error)
+
+    shows_bar = sys.stderr.isatty()
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not shows_bar,
+    )
+    total = sum(1 for _ in rows()) if shows_bar and Path(args.file).is_file() else None
+    task = progress.add_task("Prompts", total=total)
+    report = _Report()
+    pool = ThreadPoolExecutor(args.concurrency)
+    try:
+        if shows_bar:
+            progress.start()
+        for row, result in _in_order(pool, answer, rows(), args.concurrency * _READ_AHEAD):
+            report.write(row, result)
+            progress.advance(task)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        client.close()
+        if shows_bar:
+            progress.stop()
+    if not report.rows:
+        raise SetupError(f"{args.file} holds no prompts")
+    if report.failures:
+        print(f"{report.failures} of {report.rows} rows failed", file=sys.stderr)
+    return int(report.failures > 0)
+
+
+def _in_order(
+    pool: ThreadPoolExecutor, answer: Callable[[Row], Reply | str], rows: Iterable[Row], ahead: int
+) -> Iterator[tuple[Row, Reply | str]]:
+    pending: deque[tuple[Row, Future[Reply | str]]] = deque()
+    for row in rows:
+        pending.append((row, pool.submit(answer, row)))
+        while pending and (len(pending) >= ahead or pending[0][1].done()):
+            oldest, future = pending.popleft()
+            yield oldest, future.result()
+    for oldest, future in pending:
+        yield oldest, future.result()
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.failures = 0
+        self._noted = False
+
+    def write(self, row: Row, result: Reply | str) -> None:
+        record: dict[str, Any] = {"index": self.rows} | ({} if row.id is None else {"id": row.id})
+        self.rows += 1
+        if isinstance(result, str):
+            self.failures += 1
+            print(f"line {row.line}: {result}", file=sys.stderr)
+            record |= {"line": row.line, "error": result}
+        else:
+            record |= {"prompt": row.prompt} | reply_fields(result)
+        if row.extra:
+            record["extra"] = row.extra
+            if not self._noted:  # One of them may be a misspelt option.
+                self._noted = True
+                print(f"Not options, so copied to `extra`: {list(row.extra)}", file=sys.stderr)
+        print_json(record)

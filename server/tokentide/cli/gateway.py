@@ -1,0 +1,30 @@
+"""Serve the OpenAI and TGI routes in front of a Tokentide server, which may start later."""
+
+import argparse
+
+from tokentide.cli.connection import add_url_flag
+from tokentide.settings_loader import load_settings, parse_text
+
+_SETTINGS = {
+    "host": ("ADDRESS", "address to listen on (default: 127.0.0.1)"),
+    "api_port": ("PORT", "port to listen on (default: 8080)"),
+    "api_key": ("KEY", "bearer token; TOKENTIDE_API_KEY keeps it out of the process list"),
+    "drain_timeout_s": ("SECONDS", "how long open streams get after SIGTERM (default: 30)"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_url_flag(parser)
+    for name, (placeholder, summary) in _SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=placeholder, help=summary)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tokentide.gateway.server import serve_gateway
+
+    given = {name: text for name in _SETTINGS if (text := getattr(args, name)) is not None}
+    settings = load_settings(None, {name: parse_text(name, text) for name, text in given.items()})
+    serve_gateway(
+        args.url, settings.host, settings.api_port, settings.api_key, settings.drain_timeout_s
+    )
+    return 0

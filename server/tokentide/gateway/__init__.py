@@ -1,0 +1,1 @@
+"""OpenAI and Text Generation Inference routes, on top of the asyncio client."""

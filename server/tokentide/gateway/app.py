@@ -1,0 +1,76 @@
+"""The gateway as an ASGI application."""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+from collections.abc import AsyncIterator
+
+import starlette.routing
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokentide.gateway.document import openapi_document
+from tokentide.gateway.endpoint import Endpoint, encode_json, send_error
+from tokentide.gateway.errors import ApiError, Fault, dialect_of
+from tokentide.gateway.openai.routes import ROUTES as OPENAI_ROUTES
+from tokentide.gateway.tgi.routes import ROUTES as TGI_ROUTES
+from tokentide.gateway.upstream import Upstream
+from tokentide_client import AsyncClient
+
+_ROUTES = (*OPENAI_ROUTES, *TGI_ROUTES)
+
+
+def create_app(client: AsyncClient, api_key: str | None = None) -> FastAPI:
+    """The app closes the client when it shuts down."""
+    upstream = Upstream(client)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with client:
+            informing = asyncio.create_task(upstream.keep_informed())
+            yield
+            informing.cancel()
+
+    # FastAPI's documentation pages would load scripts from other hosts.
+    app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.openapi = lambda: openapi_document(_ROUTES)  # type: ignore[method-assign]
+    app.router.routes += [
+        starlette.routing.Route(route.path, Endpoint(route, upstream), methods=[route.method])
+        for route in _ROUTES
+    ]
+    app.exception_handler(HTTPException)(_no_such_route)
+    if api_key:
+        app.add_middleware(_KeyGuard, api_key=api_key)
+    return app
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    fault = Fault.WRONG_METHOD if error.status_code == 405 else Fault.UNKNOWN_ROUTE
+    path = request.scope["path"]
+    refusal = ApiError(fault, f"there is no route {request.method} {path!r:.80}")
+    status, content = dialect_of(path).render(refusal)
+    return Response(encode_json(content), status, error.headers, "application/json")
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._digest = hashlib.sha256(api_key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            await send_error(scope, send, ApiError(Fault.UNAUTHORIZED, message))
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Digests have one length, so the time taken does not tell the key's either.
+        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
+        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"

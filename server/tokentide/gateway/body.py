@@ -1,0 +1,90 @@
+"""Reads a request's JSON body into a checked struct."""
+
+import contextlib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from tokentide.gateway.errors import ApiError, Fault
+
+T = TypeVar("T")
+
+_MAX_DEPTH = 128
+
+
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    def check(size: int) -> None:
+        if size > limit_bytes:
+            message = f"the body must be at most {limit_bytes} bytes, got at least {size}"
+            raise ApiError(Fault.TOO_LARGE, message)
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        check(len(body))
+    return bytes(body)
+
+
+def parse_body(body: bytes, kind: type[T]) -> T:
+    try:
+        values = parse_json(body)
+    except ValueError as error:
+        raise ApiError(Fault.MALFORMED, f"the body is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ApiError(Fault.INVALID, f"the body must be a JSON object, got {values!r:.80}")
+    # Clients send null for "the default", also for parameters that only other servers have.
+    values = _without_nulls(values)
+    if isinstance(values.get("parameters"), dict):
+        values["parameters"] = _without_nulls(values["parameters"])
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise _refusal(str(error), values) from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises `ValueError`. The result is shallow enough for code that recurses into it."""
+    too_deep = ValueError(f"it must be nested at most {_MAX_DEPTH} deep")
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.MsgspecError as error:
+        raise ValueError(str(error)) from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(_MAX_DEPTH):
+        if not level:
+            return value
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if child and type(child) in (dict, list)
+        ]
+    raise too_deep
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refusal(message: str, values: dict[str, Any]) -> ApiError:
+    """Reword msgspec's error, so that it gives the field, the limit and the value."""
+    located = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.?([\w.\[\]]*)`", message, re.DOTALL)
+    problem, path = located.groups() if located else (message, "")
+    if field := re.fullmatch(r"Object (missing|contains) \w+ field `(.*)`", problem, re.DOTALL):
+        param = f"{path}.{field[2]:.80}".removeprefix(".")
+        verdict = "is required" if field[1] == "missing" else "is not a supported parameter"
+        return ApiError(Fault.INVALID, f"{param} {verdict}", param)
+    param = path.partition("[...]")[0]
+    value: Any = values
+    with contextlib.suppress(LookupError):
+        for key in re.findall(r"\w+", param):
+            value = value[int(key) if key.isdigit() else key]
+    if problem.startswith("Expected"):
+        limit = problem.removeprefix("Expected ").partition(", got ")[0].replace("`", "")
+        return ApiError(Fault.INVALID, f"{param} must be {limit}, got {value!r:.80}", param)
+    return ApiError(Fault.INVALID, f"{param} cannot be {value!r:.80}", param)

@@ -1,0 +1,61 @@
+"""The OpenAPI document, made from the structs that parse requests and write responses."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokentide import __version__
+from tokentide.gateway.endpoint import Route
+from tokentide.gateway.errors import dialect_of
+
+
+def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
+    kinds = [
+        kind
+        for route in routes
+        for kind in (route.request, route.response, route.event, dialect_of(route.path).error_type)
+        if kind
+    ]
+    schemas, components = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    schema_of = dict(zip(kinds, schemas, strict=True))
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Tokentide", "version": __version__},
+        "paths": {
+            route.path.replace(":path", ""): {route.method.lower(): _operation(route, schema_of)}
+            for route in routes
+        },
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{}, {"key": []}],
+    }
+
+
+def _operation(route: Route, schema_of: dict[Any, Any]) -> dict[str, Any]:
+    def content(json: Any, events: Any = None) -> dict[str, Any]:
+        kinds = {"application/json": json, "text/event-stream": events}
+        return {media: {"schema": schema_of[kind]} for media, kind in kinds.items() if kind}
+
+    error = content(dialect_of(route.path).error_type)
+    operation: dict[str, Any] = {
+        "summary": route.summary,
+        "operationId": route.handler.__name__,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)", route.path)
+        ],
+        "responses": {
+            "200": {"description": "Success", "content": content(route.response, route.event)},
+            "4XX": {"description": "Refused. A 429 may be retried.", "content": error},
+            "5XX": {"description": "Failed. A 503 may be retried.", "content": error},
+        },
+    }
+    if route.request:
+        operation["requestBody"] = {"required": True, "content": content(route.request)}
+    return operation

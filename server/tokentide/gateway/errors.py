@@ -1,0 +1,109 @@
+"""Refusals and failures, in the shape and with the status that each API gives them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+import tokentide_client
+
+
+class Fault(Enum):
+    """OpenAI's status, type and code, then TGI's status and type."""
+
+    MALFORMED = (400, "invalid_request_error", "invalid_json", 400, "validation")
+    INVALID = (400, "invalid_request_error", None, 422, "validation")
+    UNAUTHORIZED = (401, "invalid_request_error", "invalid_api_key", 401, "unauthorized")
+    UNKNOWN_ROUTE = (404, "invalid_request_error", "unknown_url", 404, "not_found")
+    UNKNOWN_MODEL = (404, "invalid_request_error", "model_not_found", 404, "not_found")
+    WRONG_METHOD = (405, "invalid_request_error", "method_not_allowed", 405, "method_not_allowed")
+    TOO_LARGE = (413, "invalid_request_error", "request_too_large", 413, "validation")
+    OVERLOADED = (429, "rate_limit_error", "overloaded", 429, "overloaded")
+    FAILED = (500, "server_error", "generation_failed", 424, "generation")
+    UNAVAILABLE = (503, "server_error", "unavailable", 503, "unavailable")
+    UNHEALTHY = (503, "server_error", "unavailable", 503, "healthcheck")
+    TIMEOUT = (504, "server_error", "timeout", 504, "incomplete_generation")
+
+
+_HEADERS = {
+    Fault.UNAUTHORIZED: {"www-authenticate": "Bearer"},
+    Fault.OVERLOADED: {"retry-after": "1"},
+    Fault.UNAVAILABLE: {"retry-after": "2"},
+}
+_CLIENT_FAULTS = {
+    tokentide_client.InvalidRequestError: Fault.INVALID,
+    tokentide_client.OverloadedError: Fault.OVERLOADED,
+    tokentide_client.UnavailableError: Fault.UNAVAILABLE,
+    tokentide_client.RequestTimeoutError: Fault.TIMEOUT,
+}
+
+
+class ApiError(Exception):
+    def __init__(self, fault: Fault, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.param = param
+        self.headers = dict(_HEADERS.get(fault, {}))
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(Fault.INVALID, f"{param} {problem}", param)
+
+
+def unsupported(param: str, value: object) -> ApiError:
+    return invalid(param, f"is not supported, got {value!r:.80}")
+
+
+def from_client_error(error: tokentide_client.ClientError, names: Mapping[str, str]) -> ApiError:
+    """`names` gives this API's name for each client option that it calls something else."""
+    fault = _CLIENT_FAULTS.get(type(error), Fault.FAILED)
+    if fault is not Fault.INVALID:
+        return ApiError(fault, str(error))
+    claim, *quoted = re.split(r"(, got |: )", str(error), maxsplit=1)
+    claim = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), claim)
+    params = {*tokentide_client.Options.__annotations__, *names.values(), "prompt", "messages"}
+    param = next((word for word in re.findall(r"\w+", claim) if word in params), None)
+    return ApiError(fault, "".join([claim, *quoted]), param)
+
+
+class OpenAIErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(Struct):
+    error: OpenAIErrorDetail
+
+
+class TgiError(Struct):
+    error: str
+    error_type: str
+
+
+def _as_openai(error: ApiError) -> tuple[int, OpenAIError]:
+    status, kind, code, _, _ = error.fault.value
+    return status, OpenAIError(OpenAIErrorDetail(str(error), kind, error.param, code))
+
+
+def _as_tgi(error: ApiError) -> tuple[int, TgiError]:
+    *_, status, kind = error.fault.value
+    return status, TgiError(str(error), kind)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    render: Callable[[ApiError], tuple[int, Any]]
+    error_type: type
+
+
+_OPENAI = Dialect(_as_openai, OpenAIError)
+_TGI = Dialect(_as_tgi, TgiError)
+
+
+def dialect_of(path: str) -> Dialect:
+    return _OPENAI if path.startswith("/v1/") else _TGI

@@ -1,0 +1,64 @@
+"""What the two APIs share: Tokentide's further fields, and choosing the best of several samples."""
+
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from tokentide.gateway.errors import invalid
+from tokentide.request import GuideKind
+from tokentide_client import Chunk
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+
+EXTRA_NAMES = {"time_limit_ms": "timeout_ms"}
+_GUIDE_OPTIONS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
+
+
+class Extras(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Fields that neither API defines. They have the names of the ensemble's tensors."""
+
+    min_p: Probability | None = None
+    min_tokens: Count | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[Count] | None = None
+    include_stop_text: bool | None = None
+    bad_words: list[str] | None = None
+    timeout_ms: Positive | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    guided_decoding_guide_type: GuideKind | None = None
+    guided_decoding_guide: str | dict[str, Any] | None = None
+
+    def extra_options(self, guide: dict[str, Any], guide_param: str) -> dict[str, Any]:
+        """Client options. `guide` is the one that the API's own `guide_param` gave, if any."""
+        options = fields_of(self, _SAME_NAME) | {"time_limit_ms": self.timeout_ms}
+        kind, text = self.guided_decoding_guide_type, self.guided_decoding_guide
+        if kind is None and text is None:
+            return options | guide
+        if guide:
+            raise invalid("guided_decoding_guide_type", f"cannot be combined with {guide_param}")
+        if kind is None:
+            raise invalid("guided_decoding_guide_type", "is required with guided_decoding_guide")
+        if kind == "json":
+            return options | {"json": True}
+        if text is None:
+            raise invalid("guided_decoding_guide", f"is required for type {kind}")
+        return options | {_GUIDE_OPTIONS[kind]: text}
+
+
+_SAME_NAME = [name for name in Extras.__struct_fields__ if not name.startswith(("guided", "time"))]
+
+
+def fields_of(struct: Struct, names: Iterable[str]) -> dict[str, Any]:
+    """Those that are set. Each tensor that is sent costs the server time."""
+    return {name: value for name in names if (value := getattr(struct, name)) is not None}
+
+
+def likeliest_first(sequences: list[Chunk]) -> list[Chunk]:
+    """By log-probability per token, as both APIs rank for `best_of`."""
+    return sorted(sequences, key=lambda sequence: -fmean(sequence.logprobs or [float("-inf")]))

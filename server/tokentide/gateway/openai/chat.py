@@ -1,0 +1,142 @@
+"""`/v1/chat/completions`."""
+
+import random
+import string
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec import UNSET
+
+from tokentide.gateway.endpoint import Answer, event
+from tokentide.gateway.openai.messages import template_messages, with_tools_as_text
+from tokentide.gateway.openai.models import served_model
+from tokentide.gateway.openai.requests import ChatRequest, JsonObject
+from tokentide.gateway.openai.responses import (
+    DONE,
+    ChatChoice,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatLogprobs,
+    ChatMessage,
+    FinishReason,
+    FunctionCall,
+    TokenLogprob,
+    ToolCall,
+    TopLogprob,
+    finish_reason_of,
+    identity,
+    logprob_of,
+    total_usage,
+)
+from tokentide.gateway.openai.tool_parsers import CallPiece
+from tokentide.gateway.openai.tools import ToolPlan
+from tokentide.gateway.upstream import Upstream
+from tokentide_client import Chunk, Token
+
+
+async def create_chat_completion(upstream: Upstream, request: ChatRequest) -> Answer:
+    request.check()
+    plan = ToolPlan(request)
+    messages = template_messages(request.messages)
+    options = request.options(plan.schema()) | {
+        "max_tokens": request.max_completion_tokens or request.max_tokens,
+        "chat_template_kwargs": request.chat_template_kwargs,
+    }
+    if request.logprobs:
+        options |= {"logprobs": True, "tokens": True, "top_logprobs": request.top_logprobs or None}
+    server = await served_model(upstream, request.model)
+    if server.template_takes_tools:
+        options["tools"] = plan.tools() or None
+    else:
+        messages = with_tools_as_text(messages, plan.tools())
+    chat = _Chat(request, plan, server.model)
+    if request.stream:
+        return Answer(chat.events(upstream, messages, options))
+    return Answer(await chat.completion(upstream, messages, options))
+
+
+class _Chat:
+    def __init__(self, request: ChatRequest, plan: ToolPlan, model: str) -> None:
+        self._request = request
+        self._plan = plan
+        self._identity = identity("chatcmpl", model)
+
+    async def completion(
+        self, upstream: Upstream, messages: list[JsonObject], options: dict[str, Any]
+    ) -> ChatCompletion:
+        (reply,) = await upstream.generate([messages], options)
+        choices = []
+        for whole in reply.sequences:
+            message, reason = _Sequence(self._plan).read(whole)
+            message.role = "assistant"
+            if message.tool_calls:
+                message.content = message.content or None
+                for call in message.tool_calls:
+                    call.index = UNSET
+            choices.append(ChatChoice(whole.sequence_index, message, reason, self._logprobs(whole)))
+        return ChatCompletion(*self._identity, choices, total_usage([reply.usage]))
+
+    async def events(
+        self, upstream: Upstream, messages: list[JsonObject], options: dict[str, Any]
+    ) -> AsyncGenerator[bytes, None]:
+        sequences: dict[int, _Sequence] = {}
+        async with upstream.stream([messages], options) as feed:
+            async for chunks in feed:
+                choices = []
+                for chunk in chunks:
+                    index = chunk.sequence_index
+                    if index not in sequences:
+                        sequences[index] = _Sequence(self._plan)
+                        opening = ChatMessage(role="assistant", content="")
+                        choices.append(ChatChunkChoice(index, opening, None, None))
+                    delta, reason = sequences[index].read(chunk)
+                    if delta.content or delta.tool_calls or chunk.tokens:
+                        choices.append(ChatChunkChoice(index, delta, None, self._logprobs(chunk)))
+                    if reason:  # Alone, as OpenAI sends it: some clients read no further.
+                        choices.append(ChatChunkChoice(index, ChatMessage(), reason, None))
+                yield b"".join([event(ChatCompletionChunk(*self._identity, [c])) for c in choices])
+            usage = ChatCompletionChunk(*self._identity, [], total_usage(feed.usages))
+            yield (event(usage) if self._request.wants_usage else b"") + DONE
+
+    def _logprobs(self, chunk: Chunk) -> ChatLogprobs | None:
+        if not self._request.logprobs:
+            return None
+        return ChatLogprobs(
+            [
+                TokenLogprob(*_described(token), [TopLogprob(*_described(t)) for t in token.top])
+                for token in chunk.tokens
+            ]
+        )
+
+
+def _described(token: Token) -> tuple[str, float, list[int]]:
+    return token.text, logprob_of(token), list(token.text.encode())
+
+
+class _Sequence:
+    """Reads one choice. A whole reply is read as one chunk, so both forms give the same calls."""
+
+    def __init__(self, plan: ToolPlan) -> None:
+        self._parser = plan.parser()
+        self._calls = 0
+
+    def read(self, chunk: Chunk) -> tuple[ChatMessage, FinishReason | None]:
+        reason = finish_reason_of(chunk)
+        if self._parser is None:
+            return ChatMessage(content=chunk.text), reason
+        pieces = list(self._parser.feed(chunk.text, last=reason is not None))
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
+        calls = [self._call(piece) for piece in pieces if isinstance(piece, CallPiece)]
+        message = ChatMessage(content=UNSET if calls and not text else text)
+        message.tool_calls = calls or UNSET
+        return message, "tool_calls" if reason == "stop" and self._calls else reason
+
+    def _call(self, piece: CallPiece) -> ToolCall:
+        if piece.name is None:
+            return ToolCall(FunctionCall(piece.arguments), self._calls - 1)
+        self._calls += 1
+        # Mistral's templates take back no id but one of nine letters and digits.
+        call_id = "".join(random.choices(string.ascii_letters + string.digits, k=9))
+        function = FunctionCall(piece.arguments, piece.name)
+        return ToolCall(function, self._calls - 1, call_id, "function")

@@ -1,0 +1,141 @@
+"""`/v1/completions`."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from tokentide.gateway.endpoint import Answer, event
+from tokentide.gateway.errors import invalid, unsupported
+from tokentide.gateway.extras import likeliest_first
+from tokentide.gateway.openai.models import served_model
+from tokentide.gateway.openai.requests import CompletionRequest
+from tokentide.gateway.openai.responses import (
+    DONE,
+    Completion,
+    CompletionChoice,
+    CompletionLogprobs,
+    finish_reason_of,
+    identity,
+    logprob_of,
+    total_usage,
+)
+from tokentide.gateway.upstream import Upstream
+from tokentide_client import Chunk, Token, Usage
+
+
+async def create_completion(upstream: Upstream, request: CompletionRequest) -> Answer:
+    options = _options(request)
+    server = await served_model(upstream, request.model)
+    prompts = _prompts(request.prompt, server.limits["prompts"])
+    echoes = [await _text_of(upstream, prompt) if request.echo else "" for prompt in prompts]
+    writer = _Writer(request, server.model, echoes)
+    if request.stream:
+        return Answer(_events(upstream, prompts, options, writer, request.wants_usage))
+    replies = await upstream.generate(prompts, options)
+    choices = []
+    for reply in replies:
+        ranked = (request.best_of or 1) > request.n
+        sequences = likeliest_first(reply.sequences)[: request.n] if ranked else reply.sequences
+        choices += [writer.choice(sequence, rank) for rank, sequence in enumerate(sequences)]
+    return Answer(writer.completion(choices, [reply.usage for reply in replies]))
+
+
+async def _events(
+    upstream: Upstream,
+    prompts: list[Any],
+    options: dict[str, Any],
+    writer: "_Writer",
+    wants_usage: bool,
+) -> AsyncGenerator[bytes, None]:
+    async with upstream.stream(prompts, options) as feed:
+        async for chunks in feed:
+            choices = [writer.choice(chunk, chunk.sequence_index) for chunk in chunks]
+            yield b"".join([event(writer.completion([choice])) for choice in choices])
+        yield (event(writer.completion([], feed.usages)) if wants_usage else b"") + DONE
+
+
+def _options(request: CompletionRequest) -> dict[str, Any]:
+    if request.suffix:
+        raise unsupported("suffix", request.suffix)
+    # The engine always draws a token. With a limit of 0, which scores a prompt, it is dropped.
+    options = request.options(request.reply_schema) | {"max_tokens": max(request.max_tokens, 1)}
+    if request.logprobs is not None:
+        options |= {"logprobs": True, "tokens": True, "top_logprobs": request.logprobs or None}
+        options["prompt_logprobs"] = request.echo or None
+    best_of = request.best_of or request.n
+    if best_of < request.n:
+        raise invalid("best_of", f"must be at least n ({request.n}), got {best_of}")
+    if best_of > request.n:
+        if request.stream:
+            raise invalid("best_of", f"must equal n ({request.n}) in a stream, got {best_of}")
+        options |= {"n": best_of, "logprobs": True}
+    return options
+
+
+def _prompts(prompt: str | list[Any], limit: int) -> list[Any]:
+    if isinstance(prompt, str) or all(type(item) is int for item in prompt):
+        return [prompt]
+    if any(type(item) is int for item in prompt):
+        raise invalid("prompt", "must be a list of token ids or a list of prompts, got a mix")
+    if len(prompt) > limit:
+        raise invalid("prompt", f"must hold at most {limit} prompts, got {len(prompt)}")
+    return prompt
+
+
+async def _text_of(upstream: Upstream, prompt: str | list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(token.text for token in await upstream.client.tokenize(prompt))
+
+
+class _Writer:
+    """Turns chunks into choices, whether they are pieces of sequences or whole ones."""
+
+    def __init__(self, request: CompletionRequest, model: str, echoes: list[str]) -> None:
+        self._request = request
+        self._identity = identity("cmpl", model)
+        self._echoes = echoes
+        self._lengths: dict[int, int] = {}
+
+    def completion(
+        self, choices: list[CompletionChoice], usages: list[Usage] | None = None
+    ) -> Completion:
+        if usages and not self._request.max_tokens:
+            usages = [Usage(usage.prompt_tokens) for usage in usages]
+        return Completion(*self._identity, choices, total_usage(usages) if usages else None)
+
+    def choice(self, chunk: Chunk, rank: int) -> CompletionChoice:
+        index = chunk.prompt_index * self._request.n + rank
+        echo = "" if index in self._lengths else self._echoes[chunk.prompt_index]
+        if not self._request.max_tokens:
+            reason = chunk.finish_reason and "length"
+            chunk = Chunk(prompt_tokens=chunk.prompt_tokens, finish_reason=reason)
+        start = self._lengths.get(index, 0) + len(echo)
+        self._lengths[index] = start + len(chunk.text)
+        logprobs = None if self._request.logprobs is None else _logprobs(chunk, start)
+        return CompletionChoice(index, echo + chunk.text, finish_reason_of(chunk), logprobs)
+
+
+def _logprobs(chunk: Chunk, start: int) -> CompletionLogprobs:
+    """`start` is where the chunk's own text begins in the choice's."""
+    tokens = chunk.prompt_tokens + chunk.tokens
+    # Counted back from there, since a BOS is among the prompt's tokens but not in its text.
+    offset = start - sum(len(token.text) for token in chunk.prompt_tokens)
+    offsets = []
+    for token in tokens:
+        offsets.append(max(offset, 0))
+        offset += len(token.text)
+    return CompletionLogprobs(
+        tokens=[token.text for token in tokens],
+        token_logprobs=[None if token.logprob is None else logprob_of(token) for token in tokens],
+        top_logprobs=[*(None for _ in chunk.prompt_tokens), *map(_alternatives, chunk.tokens)],
+        text_offset=offsets,
+    )
+
+
+def _alternatives(token: Token) -> dict[str, float]:
+    """The likeliest tokens and the chosen one. Of those with one spelling, the likeliest stays."""
+    alternatives: dict[str, float] = {}
+    chosen = [] if any(candidate.id == token.id for candidate in token.top) else [token]
+    for candidate in token.top + chosen:
+        alternatives.setdefault(candidate.text, logprob_of(candidate))
+    return alternatives

@@ -1,0 +1,43 @@
+"""OpenAI's routes."""
+
+from tokentide.gateway.endpoint import Route
+from tokentide.gateway.extras import EXTRA_NAMES
+from tokentide.gateway.openai.chat import create_chat_completion
+from tokentide.gateway.openai.completions import create_completion
+from tokentide.gateway.openai.models import list_models, retrieve_model
+from tokentide.gateway.openai.requests import ChatRequest, CompletionRequest
+from tokentide.gateway.openai.responses import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    Model,
+    ModelList,
+)
+
+ROUTES = (
+    Route(path="/v1/models", summary="The served model", handler=list_models, response=ModelList),
+    Route(
+        path="/v1/models/{model:path}",
+        summary="The served model, by name",
+        handler=retrieve_model,
+        response=Model,
+    ),
+    Route(
+        path="/v1/completions",
+        summary="Continue prompts",
+        handler=create_completion,
+        request=CompletionRequest,
+        response=Completion,
+        event=Completion,
+        names=EXTRA_NAMES | {"top_logprobs": "logprobs", "prompt_logprobs": "echo"},
+    ),
+    Route(
+        path="/v1/chat/completions",
+        summary="Answer a conversation",
+        handler=create_chat_completion,
+        request=ChatRequest,
+        response=ChatCompletion,
+        event=ChatCompletionChunk,
+        names=EXTRA_NAMES,
+    ),
+)

@@ -1,0 +1,65 @@
+"""Serves the gateway with uvicorn."""
+
+import gc
+import os
+import socket
+from types import FrameType
+
+import uvicorn
+
+from tokentide.errors import SetupError
+from tokentide.gateway.app import create_app
+from tokentide_client import AsyncClient
+
+_REPLY_TIMEOUT_S = 3600.0
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal lets open requests finish, for a clean exit. A second exits at once."""
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = True
+
+
+def serve_gateway(
+    url: str, host: str, port: int, api_key: str | None, drain_timeout_s: float
+) -> None:
+    """Returns after SIGTERM or SIGINT. The server at `url` need not be up."""
+    # Overload goes back to the caller as a 429, and every prompt of a request starts at once.
+    client = AsyncClient(url, timeout=_REPLY_TIMEOUT_S, max_retries=0, concurrency=1 << 30)
+    config = uvicorn.Config(
+        create_app(client, api_key),
+        ws="none",
+        lifespan="on",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        # Longer than clients and load balancers keep an idle connection, so they close first.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=max(round(drain_timeout_s), 1),
+    )
+    listener = _listen(host, port)
+    shown_host = f"[{host}]" if ":" in host else host
+    print(f"OpenAI and TGI routes on http://{shown_host}:{port}, for {url}", flush=True)
+    gc.freeze()  # Full collections would otherwise walk every module, and stall all streams.
+    _Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        # With the protocol given, asyncio turns Nagle's delay off for each connection.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        remedy = "choose another with --host or --api-port"
+        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}; {remedy}") from None
+    return listener

@@ -1,0 +1,202 @@
+"""One TGI request: its parameters as client options, and its chunks as TGI's responses."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+
+import tokentide_client
+from tokentide.capabilities import Feature
+from tokentide.gateway.endpoint import Answer, event
+from tokentide.gateway.errors import invalid, unsupported
+from tokentide.gateway.extras import fields_of, likeliest_first
+from tokentide.gateway.tgi.schema import (
+    BestOfSequence,
+    Details,
+    FinishReason,
+    GenerateParameters,
+    GenerateRequest,
+    GenerateResponse,
+    Grammar,
+    PrefillToken,
+    StreamDetails,
+    StreamResponse,
+    Token,
+)
+from tokentide.gateway.upstream import Upstream
+from tokentide_client import Chunk, Health, Reply
+
+_DEFAULT_NEW_TOKENS = 1024
+# Tokens that a tokenizer may add to a prompt, beyond one for each byte.
+_ADDED_TOKENS = 8
+_SAME_NAME = ("temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty")
+
+
+class Generation:
+    def __init__(self, upstream: Upstream, request: GenerateRequest) -> None:
+        self._started = time.perf_counter()
+        self._upstream = upstream
+        self._prompt = request.inputs
+        self._parameters = parameters = request.parameters
+        self._prefix = request.inputs if parameters.return_full_text else ""
+        self._samples = parameters.do_sample or bool(
+            parameters.temperature or parameters.top_k or parameters.top_p or parameters.min_p
+        )
+        self._seed = parameters.seed if self._samples else None
+        self._headers = {"x-compute-characters": str(len(request.inputs))}
+        for name, neutral in (("typical_p", 1), ("watermark", False), ("adapter_id", None)):
+            if getattr(parameters, name) != neutral:
+                raise unsupported(name, getattr(parameters, name))
+        if parameters.best_of > 1 and not self._samples:
+            raise invalid("best_of", f"must be 1 without sampling, got {parameters.best_of}")
+
+    async def whole(self) -> Answer:
+        parameters = self._parameters
+        detailed = parameters.details or parameters.decoder_input_details
+        options = await self._options(per_token=detailed) | {"timing": True}
+        if parameters.best_of > 1:
+            options |= {"n": parameters.best_of, "logprobs": True}
+        if parameters.decoder_input_details:
+            options["prompt_logprobs"] = True
+        (reply,) = await self._upstream.generate([self._prompt], options)
+        best, *others = likeliest_first(reply.sequences)
+        response = GenerateResponse(self._prefix + best.text)
+        count = reply.usage.completion_tokens
+        if detailed:
+            response.details = self._details(best)
+            response.details.best_of_sequences = [
+                BestOfSequence(
+                    **msgspec.structs.asdict(self._details(other)),
+                    generated_text=self._prefix + other.text,
+                )
+                for other in others
+            ]
+            count = response.details.generated_tokens
+        return Answer(response, self._headers | self._timing_headers(reply, count))
+
+    async def streamed(self) -> Answer:
+        if self._parameters.best_of > 1:
+            raise invalid("best_of", f"must be 1 in a stream, got {self._parameters.best_of}")
+        if self._parameters.decoder_input_details:
+            raise invalid("decoder_input_details", "must be false in a stream")
+        return Answer(self._events(await self._options(per_token=True)), self._headers)
+
+    async def _events(self, options: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+        texts = [self._prefix]
+        count = 0
+        async with self._upstream.stream([self._prompt], options) as feed:
+            async for chunks in feed:
+                responses = []
+                for chunk in chunks:
+                    texts.append(chunk.text)
+                    for token in _tokens_with_end(chunk):
+                        count += 1
+                        top = [_token(candidate) for candidate in token.top]
+                        responses.append(StreamResponse(count, _token(token), None, None, top))
+                if (last := chunks[-1]).finish_reason:
+                    if not _tokens_with_end(last):  # The engine does not tell what ended it.
+                        responses.append(StreamResponse(count + 1, _NO_TOKEN, None, None))
+                    responses[-1].generated_text = "".join(texts)
+                    if self._parameters.details:
+                        responses[-1].details = StreamDetails(
+                            _finish_reason(last), count, feed.usages[0].prompt_tokens, self._seed
+                        )
+                yield b"".join(map(event, responses))
+
+    async def _options(self, *, per_token: bool) -> dict[str, Any]:
+        parameters = self._parameters
+        server = await self._upstream.described()
+        options = fields_of(parameters, _SAME_NAME) | {"token_ids": False}
+        if self._samples:
+            if self._seed is None and Feature.SEED in server.features:
+                self._seed = secrets.randbits(53)  # JavaScript reads larger numbers wrongly.
+            options = {"temperature": 1.0, "seed": self._seed} | options
+        if parameters.stop:
+            options |= {"stop": parameters.stop, "include_stop_text": True}
+        if per_token:
+            options |= {"tokens": True, "logprobs": Feature.LOGPROBS in server.features}
+            options["top_logprobs"] = parameters.top_n_tokens or None
+        options["truncate_prompt_tokens"] = parameters.truncate
+        options["max_tokens"] = parameters.max_new_tokens or await self._default_limit(server)
+        return options | parameters.extra_options(_guide(parameters.grammar), "grammar")
+
+    async def _default_limit(self, server: Health) -> int | None:
+        """TGI's default, or None, the rest of the context, where that is less."""
+        room = server.max_seq_len - _DEFAULT_NEW_TOKENS
+        if room <= 0:
+            return None
+        length = min(
+            len(self._prompt.encode()) + _ADDED_TOKENS, self._parameters.truncate or room + 1
+        )
+        if length > room:
+            length = len(await tokenize(self._upstream, self._prompt, self._parameters))
+        return _DEFAULT_NEW_TOKENS if length <= room else None
+
+    def _details(self, sequence: Chunk) -> Details:
+        tokens = _tokens_with_end(sequence)
+        top = [[_token(candidate) for candidate in token.top] for token in tokens]
+        return Details(
+            finish_reason=_finish_reason(sequence),
+            generated_tokens=len(tokens),
+            seed=self._seed,
+            prefill=[PrefillToken(t.id, t.text, t.logprob) for t in sequence.prompt_tokens],
+            tokens=[_token(token) for token in tokens],
+            top_tokens=top if self._parameters.top_n_tokens else [],
+        )
+
+    def _timing_headers(self, reply: Reply, generated_tokens: int) -> dict[str, str]:
+        """Time outside the engine counts as validation: it is mostly checks and tokenizing."""
+        total_s = time.perf_counter() - self._started
+        queue_s = (reply.timing and reply.timing.queue_s) or 0.0
+        engine_s = (reply.timing and reply.timing.total_s) or total_s
+        seconds = {
+            "x-total-time": total_s,
+            "x-validation-time": max(total_s - engine_s, 0),
+            "x-queue-time": queue_s,
+            "x-inference-time": engine_s - queue_s,
+            "x-time-per-token": (engine_s - queue_s) / max(generated_tokens, 1),
+        }
+        return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
+            "x-compute-time": f"{total_s:.6f}",
+            "x-prompt-tokens": str(reply.usage.prompt_tokens),
+            "x-generated-tokens": str(generated_tokens),
+        }
+
+
+async def tokenize(upstream: Upstream, prompt: str, parameters: GenerateParameters) -> list[Any]:
+    return await upstream.client.tokenize(
+        prompt,
+        truncate_prompt_tokens=parameters.truncate,
+        add_special_tokens=parameters.add_special_tokens,
+    )
+
+
+_NO_TOKEN = Token(0, "", None, special=True)
+
+
+def _guide(grammar: Grammar | None) -> dict[str, Any]:
+    if grammar is None:
+        return {}
+    if grammar.type != "json_schema":
+        return {grammar.type: grammar.value}
+    if isinstance(grammar.value, str) or grammar.value.get("schema") is None:
+        raise invalid("grammar.value.schema", "is required for type json_schema")
+    return {"json": grammar.value["schema"]}
+
+
+def _tokens_with_end(chunk: Chunk) -> list[tokentide_client.Token]:
+    """TGI counts the end token as part of the reply."""
+    end = chunk.stopped_by
+    return [*chunk.tokens, end] if isinstance(end, tokentide_client.Token) else chunk.tokens
+
+
+def _token(token: tokentide_client.Token) -> Token:
+    return Token(token.id, token.text, token.logprob, token.special)
+
+
+def _finish_reason(chunk: Chunk) -> FinishReason:
+    if chunk.finish_reason != "stop":
+        return "length"
+    return "stop_sequence" if isinstance(chunk.stopped_by, str) else "eos_token"
