@@ -2,8 +2,6 @@
 
 import argparse
 import platform
-import shutil
-import subprocess
 import time
 import traceback
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ import psutil
 
 from benchmarks.make_model import write_model
 from tokentide.errors import TokentideError
+from tokentide.executors.gpus import visible_gpus
 from tokentide.settings import Settings
 from tokentide.settings_loader import load_settings
 
@@ -51,11 +50,7 @@ def changed_settings(settings: Settings) -> dict[str, Any]:
 
 def describe_machine() -> str:
     cores = f"{len(psutil.Process().cpu_affinity() or [])} {platform.machine()} cores"
-    if not shutil.which("nvidia-smi"):
-        return cores
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    gpus = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
-    return ", ".join([*gpus, cores])
+    return ", ".join([*(gpu.name for gpu in visible_gpus()), cores])
 
 
 def progress(text: str) -> None:

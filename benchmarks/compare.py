@@ -147,7 +147,8 @@ class Comparison:
         self._run_target(EngineTarget(start_executor(self._settings), self._settings))
 
     def _run_server(self) -> None:
-        changed = common.changed_settings(self._settings)
+        # Unless told, `running_server` gives the engine one thread, to suit tests.
+        changed = {"cpu_threads": None} | common.changed_settings(self._settings)
         with running_server(self._settings.model, **changed) as server:
             try:
                 for wire in (EnsembleWire(server.grpc_url), GatewayWire(server.api_url)):

@@ -27,7 +27,7 @@ class RowParser:
         stop_sequences: tuple[TokenIds, ...] = (),
     ) -> Prompt:
         """The keywords are what only one model has, or has in its own form."""
-        beam_width = row.get("beam_width", 1)
+        beam_width: int = row.get("beam_width", 1)
         timeout_ms = row.get("timeout_ms")
         request = Request(
             prompt_ids=tuple(prompt_ids),

@@ -71,7 +71,7 @@ def assemble(
             f"got {settings.max_seq_len}"
         )
     kind, tokens_per_block = kernels.device.type, kernels.tokens_per_block
-    max_seq_len = settings.max_seq_len or model.max_seq_len
+    max_seq_len = table_len = settings.max_seq_len or model.max_seq_len
     max_num_tokens = settings.max_num_tokens or _DEFAULT_NUM_TOKENS[kind]
     max_batch_size = min(settings.max_batch_size or _DEFAULT_BATCH_SIZE[kind], max_num_tokens)
     sampler = Sampler(model.logits, kernels)
@@ -83,7 +83,7 @@ def assemble(
             model.shape,
             tokens_per_block=tokens_per_block,
             num_slots=max_batch_size,
-            max_seq_len=max_seq_len,
+            max_seq_len=table_len,
         )
         return Runner(model, cache, kernels)
 
@@ -94,7 +94,7 @@ def assemble(
     if kind == "cuda":
         from tokentide.engine.cuda import startup
 
-        working = startup.rehearse(make_runner(allocate(1)), sampler, max_num_tokens, max_seq_len)
+        working = startup.rehearse(make_runner(allocate(1)), sampler, max_num_tokens)
         cache_bytes = startup.cache_bytes(working, settings.kv_cache_fraction, placement)
     else:
         cache_bytes = _cpu_cache_bytes(settings, model, placement)
@@ -111,8 +111,10 @@ def assemble(
     else:
         pages = allocate(num_blocks)
     runner = make_runner(pages)
-    if kind == "cuda":
-        startup.prepare(runner, max_batch_size, max_num_tokens, max_seq_len)
+    if kind == "cuda" and model.capturable:
+        from tokentide.engine.cuda.graphs import CudaGraphs
+
+        runner.graphs = CudaGraphs(runner, max_batch_size, max_num_tokens)
 
     features = set(Feature) - (set() if guides else {Feature.GUIDE})
     info = ExecutorInfo(

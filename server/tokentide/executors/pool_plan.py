@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
 from tokentide.errors import SetupError
+from tokentide.executors.gpus import visible_gpus
 from tokentide.settings import Placement, Settings
 from tokentide.settings_loader import to_settings
 
@@ -46,20 +47,27 @@ def plan_pools(settings: Settings, gpu_count: int | None = None) -> list[Executo
     """Context executors first. `gpu_count` defaults to this machine's. Raises `SetupError`."""
     members = [
         (role, f"{role}-{index}", entry)
-        for role in ("context", "generation")
+        for role in get_args(Role)
         for index, entry in enumerate(_entries(settings, role))
     ]
     each = [_executor_settings(settings, name, entry) for _, name, entry in members]
-    usable = settings.gpus or range(_visible_gpus() if gpu_count is None else gpu_count)
-    users = Counter(gpu for own in each for gpu in own.gpus or ())
+    usable: Sequence[int] | None = settings.gpus
+    if usable is None:
+        usable = range(len(visible_gpus()) if gpu_count is None else gpu_count)
+    # With no choice to make, an engine that cannot use the GPU may still fall back to the CPU.
+    assign = settings.gpus is not None or len(usable) > 1
+    users = Counter(d for own in each if own.gpus is not None for d in own.gpus or [_CPU])
+    devices = []
     for index, own in enumerate(each):
-        if own.gpus is None:
+        gpus = own.gpus
+        if gpus is None:
             gpus = _least_used(usable, users, members[index][1], own)
             users.update(gpus or [_CPU])
-            each[index] = msgspec.structs.replace(own, gpus=gpus or None)
+            each[index] = msgspec.structs.replace(own, gpus=gpus if assign else None)
+        devices.append(gpus or (_CPU,))
     return [
-        ExecutorPlan(name, own, Placement(role=role, device_share=_share(own, users)))
-        for (role, name, _), own in zip(members, each, strict=True)
+        ExecutorPlan(name, own, Placement(role=role, device_share=1 / max(users[d] for d in used)))
+        for (role, name, _), own, used in zip(members, each, devices, strict=True)
     ]
 
 
@@ -107,11 +115,3 @@ def _least_used(
     if 0 < len(usable) < needed:
         raise SetupError(f"{name} needs {needed} GPUs, but only {len(usable)} can be used")
     return tuple(sorted(sorted(usable, key=users.__getitem__)[:needed]))
-
-
-def _share(settings: Settings, users: Counter[int]) -> float:
-    return 1 / max(users[device] for device in settings.gpus or [_CPU])
-
-
-def _visible_gpus() -> int:
-    return 0

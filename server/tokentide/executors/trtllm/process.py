@@ -38,7 +38,7 @@ class WorkerProcess:
         self._outbox.put(command)
 
     def receive(self, timeout_s: float) -> Event | None:
-        # The ranks may have inherited the connection, which then stays open after the worker's death.
+        # A rank may have inherited the connection, and keep it open after the worker's death.
         has_ended = self._process.poll() is not None
         with contextlib.suppress(EOFError, OSError):
             if self._connection.poll(timeout_s):

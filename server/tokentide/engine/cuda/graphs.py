@@ -1,0 +1,73 @@
+"""Forward passes recorded as CUDA graphs, for steps too short to hide their launches."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokentide.engine.batch import Batch, flatten
+from tokentide.engine.cuda import attention as cuda_attention
+from tokentide.engine.cuda.attention import Capacity, CudaAttention, CudaStep
+from tokentide.engine.runner import Runner
+from tokentide.engine.scheduler import Plan
+from tokentide.engine.staging import stage
+
+_ROWS = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1025, 64)]
+# A prompt's last tile is seldom full, so a step with many prompts needs more tiles.
+_SPARE_PREFILL_ITEMS = 16
+
+
+class _Recording(NamedTuple):
+    capacity: Capacity
+    inputs: Tensor
+    graph: torch.cuda.CUDAGraph
+    hidden: Tensor
+
+
+class CudaGraphs:
+    """For each size, one graph that only decodes and one that also prefills."""
+
+    def __init__(self, runner: Runner, max_batch_size: int, max_num_tokens: int) -> None:
+        assert isinstance(runner.attention, CudaAttention)
+        self._attention = runner.attention
+        self._recordings: dict[tuple[int, bool], _Recording] = {}
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            # Largest first, so that the others fit in the memory which it leaves in the pool.
+            for index, rows in reversed(list(enumerate(_ROWS))):
+                smallest_batch = _ROWS[index - 1] + 1 if index else 1
+                decode_items = min(rows, max_batch_size) + cuda_attention.TARGET_PARTS
+                tiles = rows // self._attention.tile_tokens + _SPARE_PREFILL_ITEMS
+                if 1 < smallest_batch <= max_num_tokens:
+                    self._record(runner, Capacity(rows, decode_items, tiles), pool)
+                if smallest_batch <= max_batch_size:
+                    self._record(runner, Capacity(rows, decode_items, 0), pool)
+        torch.cuda.synchronize()
+
+    def replay(self, batch: Batch) -> Tensor | None:
+        if batch.num_rows > _ROWS[-1]:
+            return None
+        rows = _ROWS[bisect_left(_ROWS, batch.num_rows)]
+        recording = self._recordings.get((rows, bool(batch.spans)))
+        work = self._attention.divide(batch)
+        if recording is None or work.size.prefill_items > recording.capacity.prefill_items:
+            return None
+        packed = stage(work.pack(recording.capacity), recording.inputs.device)
+        recording.inputs.copy_(packed, non_blocking=True)
+        recording.graph.replay()
+        return recording.hidden
+
+    def _record(self, runner: Runner, capacity: Capacity, pool: tuple[int, int]) -> None:
+        padding = self._attention.divide(flatten(Plan())).pack(capacity)
+        inputs = torch.from_numpy(padding).to(self._attention.cache.pages.device)
+        step = CudaStep(self._attention, inputs, capacity)
+        runner.run(step)  # Kernels compile, and cuBLAS picks its own, outside the recording.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        hidden = runner.run(step)
+        graph.capture_end()
+        graph.replay()  # The first replay uploads the graph, which takes milliseconds.
+        key = (capacity.rows, bool(capacity.prefill_items))
+        self._recordings[key] = _Recording(capacity, inputs, graph, hidden)

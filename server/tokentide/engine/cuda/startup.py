@@ -1,0 +1,61 @@
+"""Readies a GPU: compiles every kernel, and measures how much memory the cache may have."""
+
+import gc
+
+import numpy as np
+import torch
+
+from tokentide.engine.batch import Batch, Span
+from tokentide.engine.logit_edits import BatchEdits, LogitEditor
+from tokentide.engine.runner import Runner
+from tokentide.engine.sampler import ROWS_AT_ONCE, Chooser, Sampler, filters_of
+from tokentide.request import Sampling
+from tokentide.settings import Placement
+
+# For CUDA's own context, and for graphs, library workspaces and lazily loaded kernels.
+_CONTEXT_BYTES = 1 << 30
+_MARGIN_BYTES = 1 << 30
+
+
+class _HeaviestEditor(LogitEditor):
+    def __init__(self, vocab_size: int) -> None:
+        self._mask = np.full(-(-vocab_size // 8), 255, np.uint8)
+
+    def add_edits(self, edits: BatchEdits, row: int, tokens: list[int]) -> None:
+        for entries in (edits.biases, edits.divisors):
+            entries.add(row, np.arange(min(4096, len(self._mask))), 1.0)
+        edits.masks[row] = self._mask
+
+
+def rehearse(runner: Runner, sampler: Sampler, max_num_tokens: int) -> int:
+    """Run the largest step, and each kind of draw. Returns the bytes that a step can need."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    zeros = np.zeros(max_num_tokens, np.int32)
+    spans = [Span(row, 1, 0, 0) for row in range(1, max_num_tokens)]
+    hidden = runner.forward(
+        Batch(zeros, zeros, zeros, 1, spans, np.arange(len(zeros), dtype=np.int32))
+    )
+
+    editor = _HeaviestEditor(runner.model.vocab_size)
+    for filters in (None, filters_of(Sampling(temperature=1, top_p=0.9))):
+        heaviest = Chooser([0], filters, editor=editor, logprobs=True, top_logprobs=5, candidates=8)
+        for chooser in (Chooser([0], filters), heaviest):
+            for rows in {1, min(len(hidden), ROWS_AT_ONCE)}:
+                sampler.launch(hidden[:rows], [chooser] * rows, [])
+    sampler.launch(hidden[:1], [], [0])
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def cache_bytes(step_bytes: int, fraction: float, placement: Placement) -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    left, total = torch.cuda.mem_get_info()
+    if placement.device_share < 1:
+        # The others may be loading right now, so what is free says little.
+        share = int(total * placement.device_share)
+        left = min(left, share - torch.cuda.memory_reserved() - _CONTEXT_BYTES)
+    # Half as much again, since the allocator's free pieces seldom fit exactly.
+    return min(int(left * fraction), left - step_bytes * 3 // 2 - _MARGIN_BYTES)

@@ -1,0 +1,75 @@
+"""Prompts, arrivals and the arithmetic."""
+
+import numpy as np
+import pytest
+
+from tokentide.bench.measurement import Record, Run, summarize
+from tokentide.bench.workload import Load, Workload
+from tokentide.errors import SetupError
+
+
+def jobs(workload, seed=0, **load):
+    return workload.plan(Load(**load), np.random.default_rng(seed)).jobs
+
+
+def test_prompts_have_the_exact_length_and_share_no_block():
+    prompts = [job.prompt for job in jobs(Workload(input_tokens=40), requests=4000)]
+    assert {len(prompt) for prompt in prompts} == {40}
+    assert len({tuple(prompt[:8]) for prompt in prompts}) == 4000
+    assert jobs(Workload(), seed=1) == jobs(Workload(), seed=1) != jobs(Workload(), seed=2)
+
+
+def test_arrivals_are_poisson():
+    gaps = np.diff([job.due_s for job in jobs(Workload(input_tokens=1), rate=50, requests=5000)])
+    assert gaps.mean() == pytest.approx(1 / 50, rel=0.05)
+    assert gaps.std() == pytest.approx(1 / 50, rel=0.05)
+
+
+def test_a_file_is_repeated_with_distinct_starts_unless_reuse_is_allowed(tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text('{"prompt": "one", "max_tokens": 3}\n\n{"prompt": "two\\nlines"}\n')
+    tagged = jobs(Workload(prompt_file=str(file), output_tokens=9), requests=50)
+    assert len({job.prompt for job in tagged}) == 50
+    assert tagged[2].prompt.endswith("\none")
+    plain = jobs(Workload(prompt_file=str(file), output_tokens=9, allow_reuse=True), requests=3)
+    assert [(j.prompt, j.max_tokens) for j in plain] == [("one", 3), ("two\nlines", 9), ("one", 3)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n \n", "holds no prompt"),
+        (b"\xff", "not UTF-8"),
+        (b'{"prompt": "a"}\nb', "line 2 is not valid JSON"),
+        (b"[" * 100_000, "line 1 is not valid JSON"),
+        (b'{"text": "a"}', 'the string "prompt"'),
+        (b'{"prompt": "a", "max_tokens": 0}', "max_tokens .* got 0"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
+    file = tmp_path / "prompts.jsonl"
+    file.write_bytes(content)
+    with pytest.raises(SetupError, match=message):
+        jobs(Workload(prompt_file=str(file)))
+
+
+def test_failed_requests_add_time_but_no_tokens():
+    records = [
+        Record(10.0, [10.1, 10.3, 10.9], output_tokens=9, ended_s=11.0),
+        Record(10.5, [10.8], output_tokens=1, ended_s=10.8),
+        Record(11.0, [11.2], output_tokens=500, ended_s=14.0, error="broken"),
+    ]
+    result = summarize("any", Workload(), Load(concurrency=2), Run(records))
+    assert (result.completed, result.failed, result.errors) == (2, 1, {"broken": 1})
+    assert (result.wall_s, result.tokens_per_s) == (4.0, 2.5)
+    assert result.first_token_ms.p50 == pytest.approx(200)
+    assert result.per_token_ms.p99 == pytest.approx(100)
+    assert (result.chunk_gap_ms.p50, result.chunk_gap_ms.p90) == pytest.approx((400, 560))
+
+
+@pytest.mark.parametrize("reason", [None, "cancelled", "timeout"])
+def test_a_reply_that_is_cut_short_is_a_failure(reason):
+    record = Record(0.0, [1.0], output_tokens=5, finish_reason=reason)
+    record.end()
+    assert str(reason) in record.error

@@ -1,0 +1,89 @@
+"""Brief runs of locust and perf_analyzer, through their scripts, against the real server."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import clean_env, free_ports
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+USERS = ("ShortChat", "LongPrompt", "SharedPrefix", "EarlyLeaver", "Gateway")
+
+
+def script(name, *arguments):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.run(
+        [SCRIPTS / name, *map(str, arguments)],
+        env=clean_env({"VIRTUAL_ENV": sys.prefix, "PATH": path}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+def load_test(server, folder, *arguments):
+    urls = ("--host", server.grpc_url, "--api-url", server.api_url)
+    done = script("load-test", *urls, "--csv", folder / "run", *arguments)
+    with (folder / "run_stats.csv").open() as file:
+        return done, {row["Name"]: row for row in csv.DictReader(file)}
+
+
+def test_every_kind_of_user_streams_and_is_counted_in_tokens(server, tmp_path):
+    done, rows = load_test(server, tmp_path, "-t", "4s", "--reply-tokens", 40)
+    assert done.returncode == 0, done.stderr
+    assert {int(rows[user]["Failure Count"]) for user in USERS} == {0}
+    tokens = {user: float(rows[user]["Average Content Size"]) for user in USERS}
+    assert 0 < tokens.pop("EarlyLeaver") < 8 * 40
+    assert set(tokens.values()) == {40}
+    requests = sum(int(rows[user]["Request Count"]) for user in USERS)
+    assert int(rows["Aggregated"]["Request Count"]) == requests
+    assert int(rows["first token"]["Request Count"]) == requests
+    for name in ("first token", "per token", "output"):
+        assert float(rows[name]["Average Response Time"]) > 0
+
+
+def test_failures_and_thresholds_set_the_exit_status(server, tmp_path):
+    done, rows = load_test(
+        server,
+        tmp_path,
+        *("-t", "2s", "-u", 5, "--reply-tokens", 4, "--long-prompt-words", 5000),
+        *("--max-first-token-ms", 0.001, "--min-tokens-per-s", 1e9, "ShortChat", "LongPrompt"),
+    )
+    assert done.returncode == 1
+    too_long = rows["LongPrompt"]
+    assert int(too_long["Failure Count"]) == int(too_long["Request Count"]) > 0
+    assert float(too_long["Average Content Size"]) == 0
+    for missed in ("failed, above 0.0%", "p99 of first token", "tokens/s is below"):
+        assert missed in done.stderr
+
+
+def test_perf_analyzer_streams_and_is_counted_in_tokens(server, tmp_path):
+    lengths = ("--input-tokens", 20, "--output-tokens", 12)
+    load = ("--concurrency", 3, "--requests", 9)
+    done = script("perf-analyzer", "--url", server.grpc_url, "--out", tmp_path, *lengths, *load)
+    assert done.returncode == 0, done.stderr
+    [result] = json.loads((tmp_path / "results.json").read_text())["measurements"]
+    assert (result["completed"], result["input_tokens"], result["output_tokens"]) == (9, 180, 108)
+    assert 0 < result["first_token_ms"]["p50"] <= result["request_ms"]["p50"]
+
+
+def test_perf_analyzer_reports_refused_requests(server, tmp_path):
+    too_long = ("--output-tokens", 99999)
+    done = script("perf-analyzer", "--url", server.grpc_url, "--out", tmp_path, *too_long)
+    assert done.returncode == 1
+    assert "max_tokens must be at most" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("name", "flag"), [("load-test", "--host"), ("perf-analyzer", "--url")])
+def test_with_no_server_each_tool_says_so(name, flag):
+    url = f"127.0.0.1:{free_ports()['grpc_port']}"
+    done = script(name, flag, url, *(["ShortChat"] if name == "load-test" else []))
+    assert done.returncode == 1
+    assert f"no server answers gRPC at {url}" in done.stderr
+    assert "Traceback" not in done.stderr

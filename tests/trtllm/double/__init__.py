@@ -1,0 +1,104 @@
+"""A strict stand-in for TensorRT-LLM, written from its source. It is not TensorRT-LLM.
+
+`site/` holds what is imported in the executor's worker process. Each behaviour there names the
+upstream file that it follows. `Double` installs a copy that acts as one version.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+# Where the sources do not settle a behaviour for the release, the double can play either side.
+UNCONFIRMED = {
+    "end_id_in_output": None,  # None: as read, in for TorchSampler and out for the C++ decoder.
+    "cumulative_logprobs": True,
+    "queued_cancel_answered": None,  # None: as read, by the C++ Executor alone.
+    "seed_per_request": True,  # On 1.3.
+    "prompt_ignore_length": True,  # In the C++ SamplingConfig.
+    "private_bad_word_ids": True,
+    "first_logprob_handed_over": True,  # On 1.3.
+    "stats_fall_silent": False,
+    "sparse_stats": False,
+}
+_SETUP = {
+    "gpus": 2,
+    "kv_blocks": 1024,
+    "step_s": 0.0,
+    "stats_block_s": 0.0,
+    "free_model": False,  # Tokens count upward at no cost.
+    "import_error": None,
+}
+
+
+class Double:
+    def __init__(self, folder, version, **play):
+        assert set(play) <= {*UNCONFIRMED, *_SETUP}, play
+        self.version = version
+        self.site = Path(folder) / "site"
+        shutil.copytree(Path(__file__).with_name("site"), self.site)
+        (self.site / "tensorrt_llm/version.py").write_text(f'__version__ = "{version}"\n')
+        (self.site / "play.json").write_text(json.dumps(UNCONFIRMED | _SETUP | play))
+
+    @property
+    def env(self):
+        """Variables under which a process finds this TensorRT-LLM, and its GPUs."""
+        return {
+            "PYTHONPATH": str(self.site),
+            "PATH": f"{self.site / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+
+    @contextlib.contextmanager
+    def installed(self, **variables):
+        with mock.patch.dict(os.environ, self.env | variables):
+            if "CUDA_VISIBLE_DEVICES" not in variables:
+                os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+            yield self
+
+    def engine_folder(self, checkpoint, *, ranks=1, version=None, paged=True, **build):
+        """What `trtllm-build` would make of a checkpoint: no tokenizer, no generation config."""
+        config = json.loads((checkpoint / "config.json").read_text())
+        folder = self.site.parent / f"engine-{len(list(self.site.parent.iterdir()))}"
+        folder.mkdir()
+        plugins = {"context_fmha": True, "remove_input_padding": True, "tokens_per_block": 32}
+        engine = {
+            "version": version or self.version,
+            "pretrained_config": {
+                "architecture": "LlamaForCausalLM",
+                "vocab_size": config["vocab_size"],
+                "hidden_size": config["hidden_size"],
+                "mapping": {"world_size": ranks, "tp_size": ranks, "pp_size": 1},
+            },
+            "build_config": {
+                "max_input_len": 1024,
+                "max_seq_len": config["max_position_embeddings"],
+                "max_batch_size": 256,
+                "max_beam_width": 1,
+                "max_num_tokens": 2048,
+                "max_draft_len": 0,
+                "plugin_config": plugins | {"use_paged_context_fmha": paged},
+            }
+            | build,
+        }
+        (folder / "config.json").write_text(json.dumps(engine))
+        for rank in range(ranks):
+            (folder / f"rank{rank}.engine").write_text(str(checkpoint))
+        return folder
+
+    def inject(self, fault):
+        """At the engine's next step: `step` fails the batch, `cuda` fails it and all later ones,
+        `background` ends the loop without a word, `crash` ends the process, `hang` blocks.
+        """
+        draft = self.site / "fault.draft"
+        draft.write_text(fault)
+        draft.rename(self.site / "fault")
+
+    def calls(self, name):
+        """What the library recorded under this name, oldest first."""
+        log = self.site / "calls.jsonl"
+        records = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [record["values"] for record in records if record["name"] == name]
