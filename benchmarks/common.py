@@ -1,11 +1,12 @@
 """What the benchmark scripts share: the model's flags, the machine's name and failure handling."""
 
 import argparse
+import io
 import platform
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import msgspec
 import psutil
 
 from benchmarks.make_model import write_model
+from tests.support.server import Server, running_server
 from tokentide.errors import TokentideError
 from tokentide.executors.gpus import visible_gpus
 from tokentide.settings import Settings
@@ -46,6 +48,21 @@ def changed_settings(settings: Settings) -> dict[str, Any]:
         for name, value in msgspec.to_builtins(settings).items()
         if value != defaults[name] and name not in ("model", "api_key")
     }
+
+
+@contextmanager
+def serving(settings: Settings, log: Path) -> Iterator[Server]:
+    """`tokentide serve` on free ports. Its log is kept, and shown only if it does not start."""
+    # Unless told, `running_server` gives the engine one thread, to suit tests.
+    changed = {"cpu_threads": None} | changed_settings(settings)
+    with ExitStack() as stack:
+        server = stack.enter_context(running_server(settings.model, **changed))
+        try:
+            yield server
+        finally:
+            log.write_text(server.log())
+            with redirect_stdout(io.StringIO()):
+                stack.close()
 
 
 def describe_machine() -> str:

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from benchmarks import common
 from tokentide.bench import report
 from tokentide.bench.engine import EngineTarget
-from tokentide.bench.measure import measure
+from tokentide.bench.measure import measure, warm_up
 from tokentide.bench.measurement import Measurement, Run, summarize
 from tokentide.bench.workload import Load, Workload
 from tokentide.errors import EngineError
@@ -93,16 +93,21 @@ def measure_gaps(
     streams = Load(concurrency=args.streams, requests=args.streams)
     quiet = replace(steady, output_tokens=min(steady.output_tokens, 64))
     target.run(long.plan(Load(concurrency=2, requests=2), rng))
-    alone = measure(target, quiet, streams, rng, warmup=args.streams)
+    warm_up(target, quiet, streams, rng)
+    alone = measure(target, quiet, streams, rng)
 
     arrivals = Load(rate=args.rate, requests=args.long_prompts)
     plan = long.plan(arrivals, rng)
     jobs = steady.plan(streams, rng).jobs + plan.jobs
     records = target.run(replace(plan, jobs=jobs, concurrency=len(jobs))).records
+    decoding, prefilling = records[: args.streams], records[args.streams :]
+    overlap = sum(r.sent_s < min(other.ended_s for other in decoding) for r in prefilling)
+    if overlap < len(prefilling):
+        print(f"  only {overlap} long prompts met the steady streams: raise --reply-tokens")
     return [
         alone,
-        summarize(target.name, steady, streams, Run(records[: args.streams])),
-        summarize(target.name, long, arrivals, Run(records[args.streams :])),
+        summarize(target.name, steady, streams, Run(decoding)),
+        summarize(target.name, long, arrivals, Run(prefilling)),
     ]
 
 
@@ -114,7 +119,7 @@ def main() -> int:
     parser.add_argument("--prompt-tokens", type=int, default=2048, help="of a long prompt")
     parser.add_argument("--handoffs", type=int, default=10, help="how many are timed")
     parser.add_argument("--streams", type=int, default=32, help="steady streams")
-    parser.add_argument("--reply-tokens", type=int, default=768, help="of a steady stream")
+    parser.add_argument("--reply-tokens", type=int, default=1024, help="of a steady stream")
     parser.add_argument("--rate", type=float, default=6, help="long prompts a second")
     parser.add_argument("--long-prompts", type=int, default=30)
     common.add_model_flags(parser, "disaggregation")
@@ -139,6 +144,7 @@ def main() -> int:
                 if part == "pooled":
                     with common.surviving("hand-off", failures):
                         about["handoff"] = time_handoffs(target, long, args.handoffs)
+                    report.write_json(args.out / "disaggregation.json", results, about)
                 rows = measure_gaps(target, long, args)
                 results += rows
                 print(report.HEADER)

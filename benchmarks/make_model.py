@@ -48,6 +48,13 @@ LLAMA_3_1_8B = {
     "torch_dtype": "bfloat16",
     "vocab_size": VOCAB_SIZE,
 }
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 # How byte-level vocabularies spell the blanks.
 _SPACE, _NEWLINE, _TAB = "Ġ", "Ċ", "ĉ"
 
@@ -99,11 +106,13 @@ def write_model(folder: Path, **config: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=LLAMA_3_1_8B["num_hidden_layers"])
+    parser.add_argument("--layers", type=int, help="fewer than 32 load faster")
+    parser.add_argument("--tiny", action="store_true", help="a miniature, to rehearse on a CPU")
     args = parser.parse_args()
     if any(args.folder.glob("*.safetensors")):
         parser.error(f"{args.folder} holds a real model, whose files would be overwritten")
-    write_model(args.folder, num_hidden_layers=args.layers)
+    layers = {"num_hidden_layers": args.layers} if args.layers else {}
+    write_model(args.folder, **(TINY if args.tiny else {}) | layers)
 
 
 if __name__ == "__main__":

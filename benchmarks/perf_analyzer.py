@@ -19,7 +19,7 @@ import numpy as np
 
 from tokentide.bench import report
 from tokentide.bench.ensemble import EnsembleWire, job_inputs
-from tokentide.bench.measure import measure
+from tokentide.bench.measure import measure, warm_up
 from tokentide.bench.measurement import Record, Run
 from tokentide.bench.workload import Load, Plan, Workload
 from tokentide.cli.bench import positive, positives
@@ -134,10 +134,11 @@ def main() -> int:
     target = PerfAnalyzer(args.url, args.out)
     args.out.mkdir(parents=True, exist_ok=True)
     print(f"{target.description}\n\n{report.HEADER}", flush=True)
-    results = []
+    results, rng = [], np.random.default_rng()
     for streams in args.concurrency:
         load = Load(concurrency=streams, requests=args.requests and max(args.requests, streams))
-        results.append(measure(target, workload, load, np.random.default_rng()))
+        warm_up(target, workload, load, rng)
+        results.append(measure(target, workload, load, rng))
         print(report.format_row(results[-1]), flush=True)
         report.write_json(args.out / "results.json", results, {"served": target.description})
     return int(any(result.failed for result in results))

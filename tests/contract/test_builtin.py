@@ -8,11 +8,13 @@ from tokentide.settings import Settings
 
 class TestBuiltinExecutor(ExecutorContract):
     @pytest.fixture(scope="class")
-    def model(self):
+    @classmethod
+    def model(cls):
         return tiny_model()
 
     @pytest.fixture(scope="class")
-    def executor(self, model):
+    @classmethod
+    def executor(cls, model):
         # Small enough that prompts are chunked and requests have to queue.
         settings = Settings(
             model=str(model), gpus=(), cpu_threads=1, max_num_tokens=48, max_batch_size=12

@@ -98,6 +98,10 @@ class EnsembleWire:
         self._url = url
 
     def describe(self) -> str:
+        status = self.status()
+        return f"{status['model']}, {status['engine']}"
+
+    def status(self) -> Any:
         request = encode_inputs({"command": ("BYTES", "status")})
         with grpc.insecure_channel(self._url, CHANNEL_OPTIONS) as channel:
             try:
@@ -112,7 +116,7 @@ class EnsembleWire:
         status = json.loads(_outputs(message)["text_output"][_STRING_PREFIX_BYTES:])
         if status["state"] != "ready":
             raise SetupError(f"the server at {self._url} is {status['state']} {status['cause']}")
-        return f"{status['model']}, {status['engine']}"
+        return status
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Any]:

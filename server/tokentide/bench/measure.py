@@ -24,20 +24,30 @@ class Target(Protocol):
     def close(self) -> None: ...
 
 
-def measure(
+def warm_up(
     target: Target,
     workload: Workload,
     load: Load,
     rng: np.random.Generator,
-    warmup: int = WARMUP_REQUESTS,
+    requests: int = WARMUP_REQUESTS,
+) -> None:
+    """Short replies to prompts of the workload, and to short prompts on the load's other streams.
+
+    Raises `SetupError` if the target answers none.
+    """
+    # Never a file's prompts as they are: the measured requests would find them cached.
+    plan = replace(workload, allow_reuse=False).plan(Load(requests=requests), rng)
+    jobs = plan.jobs
+    if (others := (load.concurrency or 0) - requests) > 0:
+        brief = Workload(input_tokens=_WARMUP_TOKENS, text=workload.text)
+        jobs += brief.plan(Load(requests=others), rng).jobs
+    jobs = [Job(job.prompt, min(workload.output_tokens, _WARMUP_TOKENS)) for job in jobs]
+    records = target.run(replace(plan, jobs=jobs, concurrency=load.concurrency or requests)).records
+    if all(record.error for record in records):
+        raise SetupError(f"the {target.name} failed every warm-up request: {records[0].error}")
+
+
+def measure(
+    target: Target, workload: Workload, load: Load, rng: np.random.Generator
 ) -> Measurement:
-    """Raises `SetupError` if the target answers none of the `warmup` short requests."""
-    if warmup:
-        # Never a file's prompts as they are: the measured requests would find them cached.
-        distinct = replace(workload, allow_reuse=False)
-        plan = distinct.plan(Load(concurrency=load.concurrency or warmup, requests=warmup), rng)
-        short = [Job(job.prompt, min(job.max_tokens, _WARMUP_TOKENS)) for job in plan.jobs]
-        records = target.run(replace(plan, jobs=short)).records
-        if all(record.error for record in records):
-            raise SetupError(f"the {target.name} failed every warm-up request: {records[0].error}")
     return summarize(target.name, workload, load, target.run(workload.plan(load, rng)))

@@ -56,9 +56,10 @@ def write_json(path: Path, results: Sequence[Measurement], about: Mapping[str, A
 def write_plot(path: Path, results: Sequence[Measurement], title: str) -> None:
     """Throughput against latency: a line for each target and workload, a point for each load."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     series: dict[str, list[Measurement]] = {}
-    for result in results:
+    for result in sorted(results, key=lambda r: r.load.rate or r.load.concurrency or 0):
         series.setdefault(f"{result.target}, {result.workload.label}", []).append(result)
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
@@ -74,10 +75,15 @@ def write_plot(path: Path, results: Sequence[Measurement], title: str) -> None:
                     result.load.label, point, xytext=(5, -10), textcoords="offset points", size=8
                 )
         axes.set(xlabel=f"median {name}, ms (points are marked with their load)")
-        axes.set_xlim(left=0)
+        if axes.lines:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("")
         axes.grid(alpha=0.3)
+    highest = max([1, *(r.tokens_per_s for r in results if r.first_token_ms)])
     first = figure.axes[0]
-    first.set(ylabel="output tokens/s", ylim=(0, 1.1 * max(1, *(r.tokens_per_s for r in results))))
+    first.set(ylabel="output tokens/s", ylim=(0, 1.1 * highest))
     if first.lines:
         first.legend(fontsize=8)
     figure.savefig(path, dpi=120)

@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     import numpy as np
 
     from tokentide.bench import report
-    from tokentide.bench.measure import measure
+    from tokentide.bench.measure import measure, warm_up
     from tokentide.bench.workload import Load, Workload, read_prompts
     from tokentide.request import Sampling
 
@@ -112,7 +112,9 @@ def run(args: argparse.Namespace) -> int:
     with closing(_open_target(args, streams)) as target:
         print(f"{target.description}\n\n{report.HEADER}", flush=True)
         for load in loads:
-            results.append(measure(target, workload, load, rng, args.warmup))
+            if args.warmup:
+                warm_up(target, workload, load, rng, args.warmup)
+            results.append(measure(target, workload, load, rng))
             print(report.format_row(results[-1]), flush=True)
             if args.json:  # After each load, so that an interrupted sweep keeps its figures.
                 report.write_json(args.json, results, {"served": target.description})

@@ -45,9 +45,9 @@ def choose_kernels(settings: Settings, placement: Placement) -> Kernels:
                 f"{torch.cuda.get_device_name(index)} lacks bf16, which the built-in engine needs "
                 "(Ampere or later); set `gpus: []` to run on the CPU"
             )
+        torch.cuda.set_device(index)
         from tokentide.engine.cuda import CudaKernels
 
-        torch.cuda.set_device(index)
         torch.set_num_threads(1)  # Idle workers would spin on cores that the server needs.
         return CudaKernels(torch.device("cuda", index))
     cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))

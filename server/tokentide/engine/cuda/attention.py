@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from tokentide.engine.batch import Batch, Ints
-from tokentide.engine.cuda import attention_kernels
+from tokentide.engine.cuda import attention_kernels, overlap
 from tokentide.engine.kernels import AttentionLayer
 from tokentide.engine.kv_cache import KVCache
 from tokentide.engine.staging import upload
@@ -120,6 +120,7 @@ class CudaStep:
             *attention.dimensions,
             triton.next_power_of_2(shape.num_heads),
             triton.next_power_of_2(shape.num_kv_heads),
+            launch_pdl=overlap.SUPPORTED,
         )
         out = qkv.new_empty(capacity.rows, shape.num_heads * shape.head_dim)
         tensors = (qkv, pages, block_table, out)
@@ -132,6 +133,7 @@ class CudaStep:
                 *constants,
                 attention.decode_rows,
                 MAX_PARTS,
+                launch_pdl=overlap.SUPPORTED,
                 **DECODE_LAUNCH | attention.stages,
             )
         if capacity.prefill_items:
@@ -140,6 +142,7 @@ class CudaStep:
                 self._prefills,
                 *constants,
                 attention.prefill_rows,
+                launch_pdl=overlap.SUPPORTED,
                 **PREFILL_LAUNCH | attention.stages,
             )
         return out

@@ -7,6 +7,8 @@ does nothing. So one recorded launch serves every batch up to its size.
 import triton
 import triton.language as tl
 
+from tokentide.engine.cuda import overlap
+
 # Finite, so that a row which has seen no key yet subtracts to 0 and not to NaN.
 _NO_SCORE = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -62,9 +64,10 @@ def rotate_and_cache(
     row = tl.program_id(0)
     slot = tl.load(slots + row)
     position = tl.load(positions + row)
+    block = tl.load(block_table + slot * TABLE_WIDTH + position // PAGE, slot >= 0).to(tl.int64)
+    overlap.await_inputs()
     if slot < 0:
         return
-    block = tl.load(block_table + slot * TABLE_WIDTH + position // PAGE).to(tl.int64)
     source = qkv + row.to(tl.int64) * (HEADS + 2 * KV_HEADS) * DIM
     if rotary is not None:
         rotary += position * DIM
@@ -174,6 +177,9 @@ def decode(
     row, slot, position = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     first_page, end_page = tl.load(entry + 3), tl.load(entry + 4)
     first_item, num_parts = tl.load(entry + 5), tl.load(entry + 6)
+    # One program always waits, or the next kernel could overtake the one before this.
+    if (num_parts > 0) | (item == 0):
+        overlap.await_inputs()
     if num_parts == 0:
         return
     if WINDOW:
@@ -256,6 +262,7 @@ def prefill(
     entry, kv_head = work + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
     first_row, num_tokens = tl.load(entry), tl.load(entry + 1)
     slot, first_position = tl.load(entry + 2), tl.load(entry + 3)
+    overlap.await_inputs()
     if num_tokens == 0:
         return
     last_position = first_position + num_tokens - 1

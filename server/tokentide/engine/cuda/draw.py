@@ -138,7 +138,7 @@ def _draw(
     token = _first_greatest(greatest, starts, BLOCK)
     if tl.abs(best) == _INF:
         token = tl.full((), _NO_TOKEN, tl.int32)
-    elif filters is not None:
+    elif filters is not None:  # noqa: SIM102 (this test is settled when the kernel compiles)
         if tl.load(filters + 4 * index) > 0:
             token = _sample(row, filters + 4 * index, tl.load(keys + index), best, VOCAB, BLOCK)
     tl.store(out + index, token)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokentide.engine.cuda import overlap
 from tokentide.engine.kernels import Norm
 
 ROWS, COLUMNS, WARPS = 4, 2048, 8
@@ -33,14 +34,17 @@ def _matvec(
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inside = columns < INPUTS
         weights = tl.load(row_starts + columns, inside, other=0, eviction_policy="evict_first")
+        if GATED:
+            up_starts = row_starts + OUTPUTS * INPUTS
+            up = tl.load(up_starts + columns, inside, other=0, eviction_policy="evict_first")
+        if start == 0:
+            overlap.await_inputs()
         values = tl.load(x + columns, inside, other=0).to(tl.float32)
         if norm_weight is not None:
             squares += values * values
             values *= tl.load(norm_weight + columns, inside, other=0).to(tl.float32)
         products += weights.to(tl.float32) * values
         if GATED:
-            up_starts = row_starts + OUTPUTS * INPUTS
-            up = tl.load(up_starts + columns, inside, other=0, eviction_policy="evict_first")
             up_products += up.to(tl.float32) * values
     scale = 1.0
     if norm_weight is not None:
@@ -79,5 +83,6 @@ def multiply(
         rows,
         min(COLUMNS, triton.next_power_of_2(inputs)),
         num_warps=WARPS,
+        launch_pdl=overlap.SUPPORTED,
     )
     return out
