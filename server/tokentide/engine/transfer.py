@@ -53,10 +53,7 @@ class Importer:
         _check_expiry(ticket)
         self._synchronize()
         start = time.perf_counter()
-        source = self._map(ticket.cache)
-        for theirs, ours in zip(ticket.blocks, blocks, strict=False):
-            # Wide elements copy faster.
-            self._pages[:, ours].view(torch.int64).copy_(source[:, theirs].view(torch.int64))
+        self._copy(self._map(ticket.cache), list(zip(ticket.blocks, blocks, strict=False)))
         self._synchronize()
         _check_expiry(ticket)  # After it, the owner may have reused the blocks under the copy.
         self.seconds += time.perf_counter() - start
@@ -68,6 +65,15 @@ class Importer:
         for cache in [cache for cache in self._sources if not psutil.pid_exists(cache.pid)]:
             _, unmap = self._sources.pop(cache)
             unmap()
+
+    def _copy(self, source: Tensor, pairs: list[tuple[int, int]]) -> None:
+        if self._pages.is_cuda:
+            from tokentide.engine.cuda.block_copy import copy_blocks
+
+            copy_blocks(source, self._pages, pairs)
+        else:
+            for theirs, ours in pairs:
+                self._pages[:, ours] = source[:, theirs]
 
     def _map(self, cache: SharedCache) -> Tensor:
         if cache == self._own:
