@@ -15,11 +15,14 @@ SUITES = {
         "single": ("128/128@1x3", PARTS),
         "first-token": ("128/2@1x40", ("engine", "ensemble", "gateway")),
         "streams": ("128/128@128x384", ("engine", "ensemble", "gateway")),
+        "batch": ("128/128@256x512", ("ensemble",)),
         "saturated": ("128/128@1024x2048", ("floor", "generate", "engine", "ensemble")),
         "sampled": ("128/128@1024x2048+sampled", ("ensemble",)),
         "long-prompt": ("2048/128@160", ("floor", "ensemble")),
         "long": ("1000/1000@256", ("floor", "ensemble")),
-        "curve": ("128/128@8,128/128@32,128/128@256,128/128@512", ("engine", "ensemble")),
+        "curve": ("128/128@8,128/128@32,128/128@512", ("engine", "ensemble")),
+        # The most requests that are admitted, and a very long prompt: neither may exhaust memory.
+        "limits": ("16/16@4000+sampled,32768/2@1", ("ensemble",)),
     },
     "cpu": {"single": ("64/64@1x2", PARTS), "batch": ("64/64@16", PARTS)},
 }
@@ -36,6 +39,7 @@ _SPEC = re.compile(r"([1-9]\d*)/([1-9]\d*)@([1-9]\d*)(?:x([1-9]\d*))?(\+sampled)
 
 @dataclass
 class Case:
+    name: str
     spec: str
     workload: Workload
     streams: int
@@ -55,7 +59,7 @@ class Case:
         return Load(concurrency=streams, requests=self.requests * streams // self.streams)
 
 
-def choose_cases(suite: str, parts: str, workloads: str | None, timeout_s: float) -> list[Case]:
+def choose_cases(suite: str, parts: str, workloads: str | None) -> list[Case]:
     """Raises `ValueError` for an unknown part or workload."""
     named = SUITES[suite]
     cases = []
@@ -66,7 +70,7 @@ def choose_cases(suite: str, parts: str, workloads: str | None, timeout_s: float
         chosen = [part for part in _check_parts(parts.split(",")) if part in wanted]
         if workloads and not chosen:
             raise ValueError(f"{name} runs on none of --parts; write {name}:PART+PART")
-        cases += [_parse_case(spec, chosen, timeout_s) for spec in specs.split(",")]
+        cases += [_parse_case(name, spec, chosen) for spec in specs.split(",")]
     return cases
 
 
@@ -76,7 +80,7 @@ def _check_parts(parts: list[str]) -> list[str]:
     return parts
 
 
-def _parse_case(spec: str, parts: Sequence[str], timeout_s: float) -> Case:
+def _parse_case(name: str, spec: str, parts: Sequence[str]) -> Case:
     if not (match := _SPEC.fullmatch(spec)):
         raise ValueError(f"workload {spec!r} is no name, nor IN/OUT@STREAMS[xREQUESTS][+sampled]")
     prompt, reply, streams, requests, sampled = match.groups()
@@ -84,9 +88,8 @@ def _parse_case(spec: str, parts: Sequence[str], timeout_s: float) -> Case:
         input_tokens=int(prompt),
         output_tokens=int(reply),
         sampling=_SAMPLED if sampled else Sampling(),
-        timeout_s=timeout_s,
     )
-    return Case(spec, workload, int(streams), max(int(requests or 0), int(streams)), parts)
+    return Case(name, spec, workload, int(streams), max(int(requests or 0), int(streams)), parts)
 
 
 def describe_ratios(cases: list[Case]) -> list[str]:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import platform
+import signal
 import time
 import traceback
 from collections.abc import Iterator
@@ -74,13 +75,34 @@ def progress(text: str) -> None:
     print(f"[{time.monotonic() - _STARTED_S:.0f} s] {text}", flush=True)
 
 
+class Stuck(BaseException):
+    """Not an `Exception`, so that no handler on the way takes it for a failure to go on from."""
+
+
 @contextmanager
-def surviving(what: str, failures: list[str]) -> Iterator[None]:
+def time_limit(seconds: float, what: str) -> Iterator[None]:
+    """Raises `Stuck` in the main thread."""
+
+    def give_up(*_: object) -> None:
+        raise Stuck(f"{what} took over {seconds:g} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def surviving(what: str, failures: list[str], *, if_stuck: bool = False) -> Iterator[None]:
     """Note a failure and go on, so that one broken part does not cost the others their figures."""
     try:
         yield
-    except Exception as error:
-        if not isinstance(error, TokentideError):
+    except (Exception, Stuck) as error:
+        if isinstance(error, Stuck) and not if_stuck:
+            raise
+        if not isinstance(error, TokentideError | Stuck):
             traceback.print_exc()
         failures.append(f"{what}: {error}")
         progress(f"FAILED {failures[-1]}")

@@ -7,6 +7,7 @@
 A workload is a name, which runs on the parts listed below, or IN/OUT@STREAMS[xREQUESTS][+sampled],
 which runs on all. Either may end in :PART+PART to choose others. Each part is loaded once.
 A run is timed whole, from an idle engine to an idle engine, so every prefill is paid for.
+A workload that outlasts --timeout ends its part, which is taken to be stuck.
 """
 
 import argparse
@@ -24,10 +25,11 @@ import numpy as np
 
 from benchmarks import common, resources
 from benchmarks.cases import PARTS, SUITES, Case, choose_cases, describe_ratios
+from benchmarks.targets import describe_targets
 from tokentide.bench import report
 from tokentide.bench.engine import EngineTarget
 from tokentide.bench.ensemble import EnsembleWire
-from tokentide.bench.measure import Target, measure, warm_up
+from tokentide.bench.measure import WARMUP_REQUESTS, Target, measure, warm_up
 from tokentide.bench.measurement import Measurement
 from tokentide.bench.remote import RemoteTarget, default_processes
 from tokentide.bench.workload import Load, Workload
@@ -49,12 +51,14 @@ def _measure_baseline(part: str, settings: Settings, workload: Workload, load: L
 
 
 class Comparison:
-    def __init__(self, settings: Settings, cases: list[Case], out: Path, processes: int) -> None:
+    def __init__(self, settings: Settings, cases: list[Case], args: argparse.Namespace) -> None:
         self.failures: list[str] = []
         self._settings = settings
         self._cases = cases
-        self._out = out
-        self._processes = processes
+        self._suite: str = args.suite
+        self._out: Path = args.out
+        self._limit_s: float = args.timeout
+        self._processes = args.processes or default_processes(max(c.streams for c in cases))
         self._about: dict[str, Any] = {
             "served": f"{Path(settings.model).name} on {common.describe_machine()}",
             "settings": common.changed_settings(settings),
@@ -71,11 +75,13 @@ class Comparison:
         ):
             if name := " and ".join(filter(self._cases_for, parts)):
                 common.progress(f"loading {name}")
-                with common.surviving(name, self.failures):
+                with common.surviving(name, self.failures, if_stuck=True):
                     run_parts()
         common.progress("done")
-        print(f"\n{report.HEADER}", *map(report.format_row, self._results()), "", sep="\n")
-        print(*describe_ratios(self._cases), *(f"FAILED {f}" for f in self.failures), sep="\n")
+        targets = describe_targets(self._suite, {case.name: case.results for case in self._cases})
+        self._about["targets"] = targets
+        failures = [f"FAILED {failure}" for failure in self.failures]
+        print("", *describe_ratios(self._cases), "", *targets, *failures, sep="\n")
         self._save()
 
     def _cases_for(self, part: str) -> list[Case]:
@@ -120,9 +126,10 @@ class Comparison:
 
         def measure_case(part: str, case: Case) -> Measurement:
             load = case.load(stats)
-            warm_up(target, case.workload, load, rng)
-            with resources.watching_descendants() as uses:
-                result = measure(target, case.workload, load, rng)
+            with common.time_limit(self._limit_s, f"{part}, {case.spec}"):
+                warm_up(target, case.workload, load, rng, min(case.requests, WARMUP_REQUESTS))
+                with resources.watching_descendants() as uses:
+                    result = measure(target, case.workload, load, rng)
             self._about["processes"][f"{part}, {case.spec}"] = [use._asdict() for use in uses]
             return result
 
@@ -161,19 +168,18 @@ def main() -> int:
     parser.add_argument("--parts", default=",".join(PARTS), help="default: %(default)s")
     parser.add_argument("--workloads", help="default: all of the suite")
     parser.add_argument("--processes", type=int, help="that send (default: by streams and cores)")
-    parser.add_argument("--timeout", type=float, default=90, help="seconds for one request")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds for a workload (90)")
     common.add_model_flags(parser, "compare")
     args = parser.parse_args()
     try:
-        cases = choose_cases(args.suite, args.parts, args.workloads, args.timeout)
+        cases = choose_cases(args.suite, args.parts, args.workloads)
     except ValueError as error:
         parser.error(str(error))
     args.out.mkdir(parents=True, exist_ok=True)
     model = args.model or (DEFAULT_MODEL if args.suite == "cpu" else None)
-    processes = args.processes or default_processes(max(case.streams for case in cases))
     with tempfile.TemporaryDirectory() as scratch:
         settings = common.model_settings(model, args.config, Path(scratch))
-        comparison = Comparison(settings, cases, args.out, processes)
+        comparison = Comparison(settings, cases, args)
         comparison.run()
     return int(bool(comparison.failures))
 

@@ -32,7 +32,6 @@ from tokentide.settings import Settings
 
 PARTS = ("pooled", "single")
 _STATS_TIMEOUT_S = 5
-_REQUEST_TIMEOUT_S = 120
 
 
 def deployment(part: str, settings: Settings) -> Settings:
@@ -122,11 +121,12 @@ def main() -> int:
     parser.add_argument("--reply-tokens", type=int, default=1024, help="of a steady stream")
     parser.add_argument("--rate", type=float, default=6, help="long prompts a second")
     parser.add_argument("--long-prompts", type=int, default=30)
+    parser.add_argument("--timeout", type=float, default=90, help="seconds to measure one part")
     common.add_model_flags(parser, "disaggregation")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    long = Workload(input_tokens=args.prompt_tokens, output_tokens=2, timeout_s=_REQUEST_TIMEOUT_S)
+    long = Workload(input_tokens=args.prompt_tokens, output_tokens=2)
     failures: list[str] = []
     results: list[Measurement] = []
     about: dict[str, Any] = {"machine": common.describe_machine(), "failures": failures}
@@ -136,8 +136,9 @@ def main() -> int:
             common.progress(f"loading {part} on {about['machine']}")
             settings = deployment(part, shared)
             with (
-                common.surviving(part, failures),
+                common.surviving(part, failures, if_stuck=True),
                 closing(EngineTarget(start_executor(settings), settings)) as target,
+                common.time_limit(args.timeout, "the measurement"),
             ):
                 target.name, about[part] = part, target.description
                 common.progress(target.description)
