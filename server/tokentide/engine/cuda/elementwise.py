@@ -46,7 +46,9 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
-    _rms_norm[(rows,)](x, norm.weight, out, norm.eps, width, block, num_warps=8, launch_pdl=overlap.SUPPORTED)
+    _rms_norm[(rows,)](
+        x, norm.weight, out, norm.eps, width, block, num_warps=8, launch_pdl=overlap.SUPPORTED
+    )
     return out
 
 

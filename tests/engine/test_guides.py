@@ -1,0 +1,79 @@
+"""A random model knows no JSON, so whatever is valid here is the guide's work."""
+
+import json
+import math
+
+import jsonschema
+import pytest
+from transformers import AutoTokenizer
+
+from tests.contract.suite import prompt
+from tests.engine.direct import direct
+from tests.support.models import tiny_model
+from tokentide.errors import InvalidRequestError
+from tokentide.request import Guide, Request, Sampling
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["a", "é", None]}, "maxItems": 2},
+    },
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return direct(tiny_model(), kv_cache_tokens=16_384)
+
+
+def guided(guide, **sampling):
+    return Request(
+        prompt_ids=prompt(0),
+        max_tokens=120,
+        end_ids=(2,),
+        guide=guide,
+        sampling=Sampling(**sampling),
+    )
+
+
+def test_100_sampled_replies_fit_a_bounded_schema(engine):
+    guide = Guide("json_schema", json.dumps(SCHEMA))
+    replies = engine.run_all([guided(guide, temperature=1.5, seed=seed) for seed in range(100)])
+    texts = AutoTokenizer.from_pretrained(tiny_model()).batch_decode(
+        [reply.only.tokens for reply in replies]
+    )
+    assert {reply.only.finish_reason for reply in replies} == {"stop"}
+    assert len(set(texts)) > 90
+    for text in texts:
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "guide",
+    [
+        Guide("json_schema", "{"),
+        Guide("json_schema", '{"type": "colour"}'),
+        Guide("json_schema", '{"type": "integer", "minimum": 5, "maximum": 1}'),
+        Guide("json_schema", '{"$ref": "other.json"}'),
+        Guide("regex", "(a"),
+        Guide("regex", r"(a)\1"),
+        Guide("ebnf_grammar", "root ::= missing"),
+    ],
+    ids=lambda guide: guide.text,
+)
+def test_a_malformed_guide_fails_alone(engine, guide):
+    bad, good = engine.run_all([guided(guide), guided(Guide("regex", "[0-9]{3}"))])
+    assert isinstance(bad.error, InvalidRequestError)
+    assert "guided_decoding_guide" in str(bad.error)
+    assert good.only.finish_reason == "stop"
+
+
+def test_a_request_that_rules_out_every_token_is_told_so(engine):
+    (seven,) = AutoTokenizer.from_pretrained(tiny_model()).encode("7")
+    request = guided(Guide("regex", "7"), logit_bias=((seven, -math.inf),))
+    assert "no token can follow" in str(engine.run(request).error)
+    engine.until_idle()
