@@ -16,7 +16,7 @@ from tokentide_client._errors import (
 )
 from tokentide_client._handle import Handle, Stream, as_completed
 from tokentide_client._options import Options
-from tokentide_client._results import Chunk, Health, Reply, Token, Usage
+from tokentide_client._results import Chunk, Health, Reply, Timing, Token, TokenSpan, Usage
 from tokentide_client._transport import Transport
 
 __all__ = [
@@ -33,7 +33,9 @@ __all__ = [
     "RequestTimeoutError",
     "ServerError",
     "Stream",
+    "Timing",
     "Token",
+    "TokenSpan",
     "Transport",
     "UnavailableError",
     "Usage",

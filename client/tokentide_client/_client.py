@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
@@ -78,12 +79,14 @@ class _BaseClient:
         if self._closed:
             raise UnavailableError("the client was closed")
         transport = self._given_transport or self._connect()
-        return Route(transport, self._timers, _checked_timeout(timeout), self._max_retries)
+        loop_thread = threading.get_ident() if isinstance(transport, LoopTransport) else None
+        timeout_s = _checked_timeout(timeout)
+        return Route(transport, self._timers, timeout_s, self._max_retries, loop_thread)
 
     def _begin(self, prompts: Sequence[Any], options: Options, *, stream: bool) -> list[Handle]:
         route = self._route(options.get("timeout", self._timeout_s))
-        each = zip(prompts, split_options(options, len(prompts)), strict=True)
-        return self._launch(route, [generation_inputs(*pair, stream=stream) for pair in each])
+        shared, own = split_options(options, len(prompts))
+        return self._launch(route, generation_inputs(prompts, shared, own, stream=stream))
 
     def _command(self, name: str, timeout: float | None) -> Handle:
         return self._launch(self._route(timeout), [command_inputs(name)])[0]

@@ -35,6 +35,8 @@ class Route:
     timers: Timers
     timeout_s: float | None
     max_retries: int
+    loop_thread: int | None
+    """The thread whose event loop receives the reply, and which so cannot block for it."""
 
 
 class Exchange:

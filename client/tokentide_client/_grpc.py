@@ -60,7 +60,10 @@ def _header(name: str, value: str) -> tuple[str, str]:
 
 def _credentials(tls: Tls) -> Any:
     if isinstance(tls, str | os.PathLike):
-        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+        try:
+            return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+        except OSError as error:
+            raise InvalidRequestError(f"tls must name a readable CA file: {error}") from None
     return grpc.ssl_channel_credentials() if tls is True else tls
 
 
@@ -117,7 +120,11 @@ class ThreadTransport:
         reader = _Reader(self._endpoint.target, on_response)
         thread = threading.Thread(target=self._read, args=(call, reader), daemon=True)
         self._threads.add(thread)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as failure:  # The process may have no more threads.
+            self._threads.discard(thread)
+            reader.end(failure)
         return lambda: call.cancel()
 
     def _read(self, call: Any, reader: _Reader) -> None:

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from dataclasses import replace
 from typing import Any
 
-from tokentide_client._errors import ClientError, RequestTimeoutError
+from tokentide_client._errors import ClientError, InvalidRequestError, RequestTimeoutError
 from tokentide_client._exchange import Exchange, Route
 from tokentide_client._mailbox import Mailbox
 from tokentide_client._outputs import read_chunks, read_timing, read_usage
-from tokentide_client._results import Chunk, FinishReason, Reply, Timing, Usage, join_chunks
+from tokentide_client._results import Chunk, FinishReason, GrowingSequence, Reply, Timing, Usage
 from tokentide_client._transport import Tensors
 
 
@@ -24,7 +24,9 @@ class Handle:
     def __init__(self, route: Route, inputs: Tensors, prompt_index: int = 0) -> None:
         self._prompt_index = prompt_index
         self._lock = threading.RLock()
-        self._chunks: list[Chunk] = []
+        self._loop_thread = route.loop_thread
+        self._ended = threading.Event()
+        self._sequences: dict[int, GrowingSequence] = {}
         self._usage = Usage()
         self._timing: Timing | None = None
         self._error: ClientError | None = None
@@ -35,7 +37,7 @@ class Handle:
     @property
     def done(self) -> bool:
         """Whether it has finished, failed or been cancelled."""
-        return self._exchange is None
+        return self._ended.is_set()
 
     @property
     def text(self) -> str:
@@ -59,7 +61,8 @@ class Handle:
 
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise its error. If `timeout` passes, the generation goes on."""
-        if not self.done and not self._ending().take(timeout):
+        _check_may_block([self])
+        if not self._ended.wait(timeout):
             raise RequestTimeoutError(f"the reply is not finished after waiting {timeout:g} s")
         if self._error:
             raise self._error
@@ -71,8 +74,10 @@ class Handle:
             exchange.stop()
 
     def __await__(self) -> Generator[Any, None, Reply]:
+        ending: Mailbox[Handle] = Mailbox()
+        self._listen(ending.put)
         try:
-            yield from self._ending().take_async().__await__()
+            yield from ending.take_async().__await__()
         finally:
             self.cancel()
         return self.result()
@@ -90,10 +95,10 @@ class Handle:
     def _listen(
         self, on_end: Callable[["Handle"], None], on_chunk: Callable[[Chunk], None] | None = None
     ) -> None:
-        """Listeners also hear what happened before they came."""
+        """Listeners also hear what happened before they came, as one chunk for each sequence."""
         with self._lock:
             if on_chunk:
-                for chunk in self._chunks:
+                for chunk in self._joined():
                     on_chunk(chunk)
             if self.done:
                 on_end(self)
@@ -102,14 +107,12 @@ class Handle:
             if on_chunk:
                 self._chunk_listeners.append(on_chunk)
 
-    def _ending(self) -> Mailbox["Handle"]:
-        mailbox: Mailbox[Handle] = Mailbox()
-        self._listen(mailbox.put)
-        return mailbox
+    def _joined(self) -> list[Chunk]:
+        return [self._sequences[index].so_far() for index in sorted(self._sequences)]
 
     def _so_far(self) -> Reply:
         with self._lock:
-            sequences = join_chunks(self._chunks) or [Chunk(prompt_index=self._prompt_index)]
+            sequences = self._joined() or [Chunk(prompt_index=self._prompt_index)]
             return Reply(sequences, self.usage, self._timing)
 
     def _add(self, outputs: Tensors) -> None:
@@ -120,7 +123,9 @@ class Handle:
                 self._publish(chunk)
 
     def _publish(self, chunk: Chunk) -> None:
-        self._chunks.append(chunk)
+        if chunk.sequence_index not in self._sequences:
+            self._sequences[chunk.sequence_index] = GrowingSequence(chunk)
+        self._sequences[chunk.sequence_index].add(chunk)
         for listener in self._chunk_listeners:
             listener(chunk)
 
@@ -128,16 +133,27 @@ class Handle:
         with self._lock:
             if not error:
                 # A request stopped before the server took it gets no reason from the server.
-                reasons = {chunk.sequence_index: chunk.finish_reason for chunk in self._chunks}
-                for index, reason in (reasons or {0: None}).items():
-                    if not reason:
-                        last = Chunk(prompt_index=self._prompt_index, sequence_index=index)
-                        self._publish(replace(last, finish_reason="cancelled"))
+                unfinished = [index for index, it in self._sequences.items() if not it.finished]
+                for index in unfinished if self._sequences else [0]:
+                    last = Chunk(prompt_index=self._prompt_index, sequence_index=index)
+                    self._publish(replace(last, finish_reason="cancelled"))
             self._error = error
+            self._ended.set()
             self._exchange = None
             for listener in self._end_listeners:
                 listener(self)
             self._end_listeners, self._chunk_listeners = [], []
+
+
+def _check_may_block(handles: list[Handle]) -> None:
+    """Drops finished handles from the list's end, so that calling it again costs little."""
+    while handles and handles[-1].done:
+        handles.pop()
+    if handles and handles[-1]._loop_thread == threading.get_ident():
+        raise InvalidRequestError(
+            "waiting here would block the event loop that receives the reply; "
+            "with AsyncClient, use `await` or `async for`"
+        )
 
 
 class Stream:
@@ -151,6 +167,7 @@ class Stream:
         """One for each prompt."""
         self._mailbox: Mailbox[Chunk | Handle] = Mailbox()
         self._open = len(handles)
+        self._unfinished = handles.copy()
         self._error: ClientError | None = None
         for handle in handles:
             handle._listen(self._mailbox.put, self._mailbox.put)
@@ -164,6 +181,7 @@ class Stream:
         """Wait for a chunk, then return all that have come. Returns nothing at the end."""
         chunks: list[Chunk] = []
         while not chunks and self._goes_on():
+            _check_may_block(self._unfinished)
             chunks = self._sort(self._mailbox.take())
         return chunks
 
@@ -203,7 +221,9 @@ class Stream:
                 continue
             self._open -= 1
             if item._error and not self._error:
-                self._error = item._error
+                self._error = error = item._error
+                if len(self.handles) > 1:
+                    self._error = type(error)(f"{error} (at index {item._prompt_index})")
                 self.cancel()
                 break
         return chunks
@@ -217,6 +237,7 @@ class _Completions:
         self._finished: deque[Handle] = deque()
         distinct = sorted(dict.fromkeys(handles), key=lambda handle: not handle.done)
         self._open = len(distinct)
+        self._unfinished = distinct
         for handle in distinct:
             handle._listen(self._mailbox.put)
 
@@ -226,6 +247,7 @@ class _Completions:
     def __next__(self) -> Handle:
         if not self._open:
             raise StopIteration
+        _check_may_block(self._unfinished)
         return self._next([] if self._finished else self._mailbox.take(self._time_left()))
 
     def __aiter__(self) -> "_Completions":

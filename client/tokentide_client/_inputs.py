@@ -6,7 +6,7 @@ Only what a tensor cannot hold is refused here. The server checks ranges.
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -54,8 +54,8 @@ def _token_ids(name: str, values: Any) -> NDArray[Any]:
         raise _refuse(name, "a list of token ids", values)
     # The server would take a negative id for padding.
     ids = range(_INT32.stop)
-    for value in values:
-        if type(value) is not int or value not in ids:
+    if set(map(type, values)) != {int} or min(values) not in ids or max(values) not in ids:
+        for value in values:
             _checked_integer(f"each token id of {name}", value, ids)
     return np.array([values], np.int32)
 
@@ -152,11 +152,15 @@ def in_option_names(message: str) -> str:
     return "".join([claim, *rest])
 
 
-def generation_inputs(prompt: Any, options: Mapping[str, Any], *, stream: bool) -> Tensors:
-    inputs = _prompt(prompt) | _options(_implied(options) | dict(options))
+def generation_inputs(
+    prompts: Sequence[Any], shared: dict[str, Any], own: list[dict[str, Any]], *, stream: bool
+) -> list[Tensors]:
+    """One request for each prompt. `own` holds each prompt's own options."""
+    inputs = _options(_implied(shared) | shared)
     inputs["return_num_input_tokens"] = inputs["return_num_output_tokens"] = _YES
     inputs["stream" if stream else "exclude_input_in_output"] = _YES
-    return inputs
+    each = zip(prompts, own, strict=True)
+    return [inputs | _prompt(prompt) | _options(options) for prompt, options in each]
 
 
 def command_inputs(name: str) -> Tensors:

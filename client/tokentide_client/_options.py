@@ -67,19 +67,23 @@ def is_prompt_list(prompt: object) -> bool:
     )
 
 
-def split_options(options: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """The options of each of `count` prompts, without those that are None."""
+def split_options(
+    options: Mapping[str, Any], count: int
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The options that `count` prompts share, and each one's own. None is left out."""
     for name in options.keys() - _NAMES:
         close = difflib.get_close_matches(name, _NAMES, n=1)
         hint = f"; did you mean {close[0]}?" if close else ""
         raise InvalidRequestError(f"unknown option {name!r}{hint}")
-    each = [dict(options) for _ in range(count)]
+    shared = {name: value for name, value in options.items() if value is not None}
+    each: list[dict[str, Any]] = [{} for _ in range(count)]
     for name in _PER_PROMPT:
-        values = options.get(name)
-        if isinstance(values, list | tuple):
+        if isinstance(shared.get(name), list | tuple):
+            values = shared.pop(name)
             if len(values) != count:
                 limit = f"one value, or one for each of the {count} prompts"
                 raise InvalidRequestError(f"{name} must be {limit}, got {len(values)}")
             for own, value in zip(each, values, strict=True):
-                own[name] = value
-    return [{name: value for name, value in own.items() if value is not None} for own in each]
+                if value is not None:
+                    own[name] = value
+    return shared, each

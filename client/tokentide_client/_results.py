@@ -1,7 +1,8 @@
 """What the client hands back."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout"]
@@ -38,29 +39,36 @@ class Chunk:
     sequence_index: int = 0
 
 
-def join_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """One chunk per sequence, holding all of its pieces, in the order of prompts and sequences."""
-    pieces: dict[tuple[int, int], list[Chunk]] = {}
-    for chunk in chunks:
-        pieces.setdefault((chunk.prompt_index, chunk.sequence_index), []).append(chunk)
-    return [_join(pieces[key]) for key in sorted(pieces)]
+class GrowingSequence:
+    """Joins one sequence's chunks as they come, so that a long reply keeps no object for each."""
 
+    def __init__(self, first: Chunk) -> None:
+        self._whole = Chunk(prompt_index=first.prompt_index, sequence_index=first.sequence_index)
+        self._text = io.StringIO(newline="")
 
-def _join(pieces: list[Chunk]) -> Chunk:
-    last = pieces[-1]
-    if len(pieces) == 1:
-        return last
-    return Chunk(
-        text="".join(piece.text for piece in pieces),
-        token_ids=[token for piece in pieces for token in piece.token_ids],
-        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
-        tokens=[token for piece in pieces for token in piece.tokens],
-        prompt_tokens=[token for piece in pieces for token in piece.prompt_tokens],
-        finish_reason=last.finish_reason,
-        stopped_by=last.stopped_by,
-        prompt_index=last.prompt_index,
-        sequence_index=last.sequence_index,
-    )
+    def add(self, chunk: Chunk) -> None:
+        whole = self._whole
+        self._text.write(chunk.text)
+        whole.token_ids += chunk.token_ids
+        whole.logprobs += chunk.logprobs
+        whole.tokens += chunk.tokens
+        whole.prompt_tokens += chunk.prompt_tokens
+        whole.finish_reason, whole.stopped_by = chunk.finish_reason, chunk.stopped_by
+
+    @property
+    def finished(self) -> bool:
+        return self._whole.finish_reason is not None
+
+    def so_far(self) -> Chunk:
+        whole = self._whole
+        return replace(
+            whole,
+            text=self._text.getvalue(),
+            token_ids=whole.token_ids.copy(),
+            logprobs=whole.logprobs.copy(),
+            tokens=whole.tokens.copy(),
+            prompt_tokens=whole.prompt_tokens.copy(),
+        )
 
 
 @dataclass(slots=True)

@@ -65,6 +65,9 @@ class Settings(Section, frozen=True, kw_only=True):
     metrics_port: Annotated[Port, _doc("Prometheus metrics port")] = 8002
     api_port: Annotated[Port, _doc("port of the OpenAI and TGI routes")] = 8080
     api_key: Annotated[str | None, _doc("bearer token for the OpenAI and TGI routes")] = None
+    api_workers: Annotated[
+        Positive | None, _doc("processes of the gateway (default: 1 for every 4 cores, at most 4)")
+    ] = None
 
     max_inflight: Annotated[Positive, _doc("admitted sequences, running or queued")] = 4096
     max_seq_len: Annotated[

@@ -102,7 +102,7 @@ def clean_env(env=None):
 @contextlib.contextmanager
 def running_server(model, *, env=None, command=TOKENTIDE, wait=True, **settings):
     """`tokentide serve`, ready. Its engine has one thread unless the settings say otherwise."""
-    settings = {"cpu_threads": 1} | free_ports() | settings
+    settings = {"cpu_threads": 1, "api_workers": 1} | free_ports() | settings
     with tempfile.TemporaryDirectory() as folder:
         config, log_file = Path(folder, "config.yaml"), Path(folder, "serve.log")
         config.write_text(yaml.safe_dump(settings))

@@ -9,6 +9,7 @@ _SETTINGS = {
     "host": ("ADDRESS", "address to listen on (default: 127.0.0.1)"),
     "api_port": ("PORT", "port to listen on (default: 8080)"),
     "api_key": ("KEY", "bearer token; TOKENTIDE_API_KEY keeps it out of the process list"),
+    "api_workers": ("N", "processes (default: one for every 4 cores, at most 4)"),
     "drain_timeout_s": ("SECONDS", "how long open streams get after SIGTERM (default: 30)"),
 }
 
@@ -24,7 +25,5 @@ def run(args: argparse.Namespace) -> int:
 
     given = {name: text for name in _SETTINGS if (text := getattr(args, name)) is not None}
     settings = load_settings(None, {name: parse_text(name, text) for name, text in given.items()})
-    serve_gateway(
-        args.url, settings.host, settings.api_port, settings.api_key, settings.drain_timeout_s
-    )
+    serve_gateway(args.url, settings)
     return 0

@@ -24,6 +24,7 @@ from tokentide_client import Client, ClientError
 logger = logging.getLogger(__name__)
 
 _MOST_GPUS = 16
+_DRAIN_POLL_S = 0.05
 
 
 class Triton(Service):
@@ -34,23 +35,26 @@ class Triton(Service):
         self._files = files
         self._http = local_address(settings.host, settings.http_port)
         self._liveness = TritonProbe(settings)
-        self._pid = 0
+        self._process: psutil.Process | None = None
         self._stubs: dict[str, psutil.Process] = {}
 
     def drain(self, deadline: float) -> bool:
         """Refuse new work, and wait for open requests. False if some are left at the deadline."""
+        assert self._process is not None
         open_requests = None
         try:
-            if not request_drain(self._pid):
-                logger.warning("cannot drain: the tensorrt_llm model does not answer")
-                return False
+            while not request_drain(self._process.pid):
+                if time.monotonic() > deadline or not _is_alive(self._stubs.get("tensorrt_llm")):
+                    logger.warning("cannot drain: the tensorrt_llm model does not answer")
+                    return False
+                time.sleep(_DRAIN_POLL_S)
             with Client(local_address(self._settings.host, self._settings.grpc_port)) as client:
                 while (left_s := deadline - time.monotonic()) > 0:
                     health = client.health(timeout=left_s)
                     open_requests = health.inflight
                     if not health.ready and not open_requests:
                         return True
-                    time.sleep(0.05)
+                    time.sleep(_DRAIN_POLL_S)
         except ClientError as error:
             logger.warning("cannot finish the drain: %s", error)
         else:
@@ -89,7 +93,7 @@ class Triton(Service):
         triton = process.command_process() if answer and answer[0] == 200 else None
         if triton is None:
             return False
-        self._pid, self._stubs = triton.pid, {}
+        self._process, self._stubs = triton, {}
         with contextlib.suppress(psutil.NoSuchProcess):
             for child in triton.children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -100,10 +104,9 @@ class Triton(Service):
 
     def _lost_part(self) -> str | None:
         for model, stub in self._stubs.items():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if stub.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            return f"lost the process of its {model} model"
+            # When Triton itself has ended, its keeper is about to say how.
+            if not _is_alive(stub) and _is_alive(self._process):
+                return f"lost the process of its {model} model"
         return None
 
     def _probe(self) -> str | None:
@@ -122,6 +125,8 @@ class Gateway(Service):
             f"--api-port={settings.api_port}",
             f"--drain-timeout-s={settings.drain_timeout_s}",
         ]
+        if settings.api_workers:
+            argv.append(f"--api-workers={settings.api_workers}")
         # Not among the arguments, which every user of the machine can read.
         key = {f"{ENV_PREFIX}API_KEY": settings.api_key} if settings.api_key else {}
         return Command(argv, _environment() | key)
@@ -139,6 +144,12 @@ class Gateway(Service):
         # No such route: any answer will do, and /health would depend on Triton.
         address = local_address(self._settings.host, self._settings.api_port)
         return http_get(address, "/supervisor-probe", timeout_s) is not None
+
+
+def _is_alive(process: psutil.Process | None) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process is not None and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _environment() -> dict[str, str]:

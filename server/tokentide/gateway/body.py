@@ -12,6 +12,9 @@ from tokentide.gateway.errors import ApiError, Fault
 T = TypeVar("T")
 
 _MAX_DEPTH = 128
+# Two bytes of JSON can take 60 of memory, so the body's length alone is too weak a bound.
+_MAX_CONTAINERS = 200_000
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:
@@ -29,6 +32,11 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
 
 
 def parse_body(body: bytes, kind: type[T]) -> T:
+    if (count := _containers(body)) > _MAX_CONTAINERS:
+        count = _containers(_bare(body))
+    if count > _MAX_CONTAINERS:
+        message = f"the body must hold at most {_MAX_CONTAINERS} arrays and objects, got {count}"
+        raise ApiError(Fault.TOO_LARGE, message)
     try:
         values = parse_json(body)
     except ValueError as error:
@@ -65,6 +73,16 @@ def parse_json(text: str | bytes) -> Any:
             if child and type(child) in (dict, list)
         ]
     raise too_deep
+
+
+def _containers(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _bare(text: bytes) -> bytes:
+    """JSON without what its strings hold."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    return re.sub(rb'"[^"]*"', b"", marks.replace(b'""', b""))
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,19 @@
 """Serves the gateway with uvicorn."""
 
+import functools
 import gc
 import os
+import resource
 import socket
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
 from tokentide.errors import SetupError
 from tokentide.gateway.app import create_app
+from tokentide.gateway.workers import default_workers, run_workers
+from tokentide.settings import Settings
 from tokentide_client import AsyncClient
 
 _REPLY_TIMEOUT_S = 3600.0
@@ -23,14 +28,36 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve_gateway(
-    url: str, host: str, port: int, api_key: str | None, drain_timeout_s: float
-) -> None:
+def serve_gateway(url: str, settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT. The server at `url` need not be up."""
+    # Each stream takes a descriptor, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    host, port = settings.host, settings.api_port
+    count = settings.api_workers or default_workers()
+    listeners = [_listen(host, port, shared=False)]  # Only this kind fails if the port is taken.
+    if count > 1:
+        # With a socket each, the kernel deals connections out. From one, a worker takes a burst.
+        listeners.pop().close()
+        listeners = [_listen(host, port, shared=True) for _ in range(count)]
+    shown_host = f"[{host}]" if ":" in host else host
+    print(f"OpenAI and TGI routes on http://{shown_host}:{port}, for {url}", flush=True)
+    gc.freeze()  # Full collections would otherwise walk every module, and stall all streams.
+    work = functools.partial(_serve, url, settings)
+    if count > 1:
+        run_workers(work, listeners)
+    else:
+        work(listeners[0], lambda: None)
+
+
+def _serve(url: str, settings: Settings, listener: socket.socket, beat: Callable[[], None]) -> None:
+    async def notify() -> None:
+        beat()
+
     # Overload goes back to the caller as a 429, and every prompt of a request starts at once.
     client = AsyncClient(url, timeout=_REPLY_TIMEOUT_S, max_retries=0, concurrency=1 << 30)
     config = uvicorn.Config(
-        create_app(client, api_key),
+        create_app(client, settings.api_key),
         ws="none",
         lifespan="on",
         log_level="warning",
@@ -40,16 +67,14 @@ def serve_gateway(
         backlog=_BACKLOG,
         # Longer than clients and load balancers keep an idle connection, so they close first.
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=max(round(drain_timeout_s), 1),
+        timeout_graceful_shutdown=max(round(settings.drain_timeout_s), 1),
+        callback_notify=notify,
+        timeout_notify=1,
     )
-    listener = _listen(host, port)
-    shown_host = f"[{host}]" if ":" in host else host
-    print(f"OpenAI and TGI routes on http://{shown_host}:{port}, for {url}", flush=True)
-    gc.freeze()  # Full collections would otherwise walk every module, and stall all streams.
     _Server(config).run([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, *, shared: bool) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -57,6 +82,7 @@ def _listen(host: str, port: int) -> socket.socket:
         # With the protocol given, asyncio turns Nagle's delay off for each connection.
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         listener.bind(address)
         listener.listen(_BACKLOG)
     except OSError as error:

@@ -46,6 +46,7 @@ async def create_chat_completion(upstream: Upstream, request: ChatRequest) -> An
     if request.logprobs:
         options |= {"logprobs": True, "tokens": True, "top_logprobs": request.top_logprobs or None}
     server = await served_model(upstream, request.model)
+    await plan.prepare()
     if server.template_takes_tools:
         options["tools"] = plan.tools() or None
     else:

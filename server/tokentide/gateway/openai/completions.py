@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from tokentide.gateway.endpoint import Answer, event
+from tokentide.gateway.endpoint import Answer, encode_json, event
 from tokentide.gateway.errors import invalid, unsupported
 from tokentide.gateway.extras import likeliest_first
 from tokentide.gateway.openai.models import served_model
@@ -21,11 +21,15 @@ from tokentide.gateway.openai.responses import (
 from tokentide.gateway.upstream import Upstream
 from tokentide_client import Chunk, Token, Usage
 
+_COPIES_OF_BODY = 4
+
 
 async def create_completion(upstream: Upstream, request: CompletionRequest) -> Answer:
     options = _options(request)
     server = await served_model(upstream, request.model)
     prompts = _prompts(request.prompt, server.limits["prompts"])
+    if len(prompts) > 1:
+        _check_batch(len(prompts), options, server.max_inflight, upstream.body_limit_bytes)
     echoes = [await _text_of(upstream, prompt) if request.echo else "" for prompt in prompts]
     writer = _Writer(request, server.model, echoes)
     if request.stream:
@@ -79,6 +83,17 @@ def _prompts(prompt: str | list[Any], limit: int) -> list[Any]:
     if len(prompt) > limit:
         raise invalid("prompt", f"must hold at most {limit} prompts, got {len(prompt)}")
     return prompt
+
+
+def _check_batch(count: int, options: dict[str, Any], max_inflight: int, limit_bytes: int) -> None:
+    """Each prompt becomes a request of its own, so the server never sees their sum."""
+    sequences = count * max(options.get("n", 1), options.get("beam_width", 1))
+    if sequences > max_inflight:
+        problem = f"must make at most {max_inflight} sequences (max_inflight), got {sequences}"
+        raise invalid("prompt", problem)
+    if (size := count * len(encode_json(options))) > (most := _COPIES_OF_BODY * limit_bytes):
+        problem = f"repeats the other fields {count} times, which must take at most {most} bytes"
+        raise invalid("prompt", f"{problem}, got {size}")
 
 
 async def _text_of(upstream: Upstream, prompt: str | list[int]) -> str:

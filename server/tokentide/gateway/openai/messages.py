@@ -79,7 +79,7 @@ def _text(message: Message, param: str) -> str:
         if text is None:
             raise invalid(f"{param}.content[{index}].{part.type}", "is required")
         texts.append(text)
-    return "".join(texts)
+    return "\n".join(texts)
 
 
 def _call(call: EarlierToolCall, param: str) -> JsonObject:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from tokentide.gateway.body import parse_json
 
@@ -85,8 +85,9 @@ class AutoParser:
         f'{tag}{{"{key}"' for tag in ("", "<|python_tag|>") for key in ("name", "type")
     )
 
-    def __init__(self, names: Collection[str], *, parallel: bool) -> None:
-        self._names = names
+    def __init__(self, may_call: Callable[[str, dict[str, Any]], bool], *, parallel: bool) -> None:
+        """`may_call` takes a name and arguments. A call that it turns down stays text."""
+        self._may_call = may_call
         self._parallel = parallel
         self._calls = 0
         self._pending = ""
@@ -174,9 +175,9 @@ class AutoParser:
         name = call.get("name")
         if (
             isinstance(name, str)
-            and name in self._names
             and isinstance(arguments, dict)
             and call.keys() <= {"type", "id", "name", "arguments", "parameters"}
+            and self._may_call(name, arguments)
         ):
             return CallPiece(name, json.dumps(arguments, ensure_ascii=False))
         return None

@@ -1,10 +1,12 @@
 """What a request's tools mean for its prompt, its guide and the reading of its reply."""
 
+import asyncio
 from typing import Any
 
 from tokentide.gateway.errors import invalid
 from tokentide.gateway.extras import fields_of
 from tokentide.gateway.openai.requests import ChatRequest, Function, JsonObject, NamedToolChoice
+from tokentide.gateway.openai.strict import ArgumentCheck
 from tokentide.gateway.openai.tool_parsers import AutoParser, ForcedParser, Parser
 
 _COMPOSING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
@@ -18,13 +20,16 @@ class ToolPlan:
         self._forced = named or choice == "required"
         self._parallel = request.parallel_tool_calls and not named
         self._reply_schema = request.reply_schema
-        strict = [function.name for function in self._functions if function.strict]
-        if strict and not self._forced and self._reply_schema is None:
-            raise invalid(
-                "tools",
-                f"can be strict only where a grammar applies, got strict for {strict[0]!r} with "
-                "tool_choice auto; leave strict out, or set tool_choice to required or a function",
-            )
+        self._checks: dict[str, ArgumentCheck] = {}
+
+    async def prepare(self) -> None:
+        """Compile the checks of strict functions, where no guide will hold their calls."""
+        if self._forced or self._reply_schema is not None:
+            return
+        for index, function in enumerate(self._functions):
+            if function.strict:
+                schema, param = _arguments_schema(function), f"tools[{index}].function.parameters"
+                self._checks[function.name] = await asyncio.to_thread(ArgumentCheck, schema, param)
 
     def tools(self) -> list[JsonObject]:
         """What the model is told of."""
@@ -59,8 +64,12 @@ class ToolPlan:
             return None
         if self._forced:
             return ForcedParser()
-        names = {function.name for function in self._functions}
-        return AutoParser(names, parallel=self._parallel)
+        return AutoParser(self._may_call, parallel=self._parallel)
+
+    def _may_call(self, name: str, arguments: JsonObject) -> bool:
+        if name in self._checks:
+            return self._checks[name](arguments)
+        return any(function.name == name for function in self._functions)
 
 
 def _callable_functions(request: ChatRequest) -> list[Function]:
