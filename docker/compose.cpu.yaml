@@ -1,0 +1,8 @@
+# docker compose -f docker/compose.yaml -f docker/compose.cpu.yaml up --build
+services:
+  tokentide:
+    image: tokentide:cpu
+    build:
+      dockerfile: docker/Dockerfile.cpu
+    ulimits: !reset {}
+    deploy: !reset {}
