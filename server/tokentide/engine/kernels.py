@@ -1,7 +1,7 @@
 """What a device must provide. `cpu/` does it in plain PyTorch, `cuda/` with fused kernels."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from tokentide.engine.batch import Batch
 from tokentide.engine.kv_cache import KVCache
+
+Matrix = Any
+"""What `Kernels.pack` returns. Each device has its own kind."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,17 @@ class Kernels(Protocol):
 
     def attention(self, cache: KVCache) -> Attention: ...
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor) -> Matrix:
         """An [out, in] matrix in the form that the products below take."""
 
     def normed_linear(
-        self, x: Tensor, norm: Norm, weight: Tensor, bias: Tensor | None = None
+        self, x: Tensor, norm: Norm, weight: Matrix, bias: Tensor | None = None
     ) -> Tensor: ...
 
-    def normed_swiglu(self, x: Tensor, norm: Norm, gate_up: Tensor) -> Tensor:
+    def normed_swiglu(self, x: Tensor, norm: Norm, gate_up: Matrix) -> Tensor:
         """`gate_up` stacks the gate's rows on those of the up projection."""
 
-    def add_linear(self, residual: Tensor, x: Tensor, weight: Tensor) -> None: ...
+    def add_linear(self, residual: Tensor, x: Tensor, weight: Matrix) -> None: ...
 
     def draw(self, logits: Tensor, options: DrawOptions | None) -> Tensor:
         """One int32 token per row; greedy without options.

@@ -15,11 +15,9 @@ from tokentide.engine.staging import upload
 
 # A context is cut into parts only while there are too few to fill the GPU.
 TARGET_PARTS = 64
-MAX_PARTS = 32
-MIN_PAGES_PER_PART = 4
-DECODE_LAUNCH = {"num_warps": 4, "num_stages": 3}
-PREFILL_ROWS = 128
-PREFILL_LAUNCH = {"num_warps": 8, "num_stages": 3}
+_MAX_PARTS = 32
+_MIN_PAGES_PER_PART = 4
+_PREFILL_ROWS = 64
 
 _DECODE_FIELDS, _PREFILL_FIELDS = 8, 4
 
@@ -68,10 +66,11 @@ class CudaAttention:
         group = shape.num_heads // shape.num_kv_heads
         dim_block = max(16, triton.next_power_of_2(shape.head_dim))
         self.decode_rows: int = max(16, triton.next_power_of_2(group))
-        # Wide heads leave less room in registers and shared memory.
-        self.prefill_rows: int = max(self.decode_rows, PREFILL_ROWS if dim_block <= 128 else 32)
+        # Wide heads leave less room in registers and shared memory. Five stages keep two or three
+        # pages in flight, since looking up a page takes stages too.
+        self.prefill_rows: int = max(self.decode_rows, _PREFILL_ROWS if dim_block <= 128 else 32)
         self.tile_tokens = self.prefill_rows // group
-        self.stages = {} if dim_block <= 128 else {"num_stages": 1}
+        self.stages = 5 if dim_block <= 128 else 1
         self.dimensions = (
             cache.block_table.shape[1],
             shape.num_heads,
@@ -132,9 +131,9 @@ class CudaStep:
                 *attention.merge_buffers,
                 *constants,
                 attention.decode_rows,
-                MAX_PARTS,
+                _MAX_PARTS,
                 launch_pdl=overlap.SUPPORTED,
-                **DECODE_LAUNCH | attention.stages,
+                num_stages=attention.stages,
             )
         if capacity.prefill_items:
             attention_kernels.prefill[(capacity.prefill_items * shape.num_kv_heads,)](
@@ -143,7 +142,7 @@ class CudaStep:
                 *constants,
                 attention.prefill_rows,
                 launch_pdl=overlap.SUPPORTED,
-                **PREFILL_LAUNCH | attention.stages,
+                num_stages=attention.stages,
             )
         return out
 
@@ -152,8 +151,8 @@ def _decode_items(batch: Batch, page: int) -> Ints:
     """At most `num_decodes + TARGET_PARTS` items, of about equal length."""
     positions = batch.positions[: batch.num_decodes]
     num_pages = positions // page + 1
-    fair_share = max(MIN_PAGES_PER_PART, -(-int(num_pages.sum()) // TARGET_PARTS))
-    pages_per_part = np.maximum(fair_share, -(-num_pages // MAX_PARTS))
+    fair_share = max(_MIN_PAGES_PER_PART, -(-int(num_pages.sum()) // TARGET_PARTS))
+    pages_per_part = np.maximum(fair_share, -(-num_pages // _MAX_PARTS))
     num_parts = -(-num_pages // pages_per_part)
     rows = np.repeat(np.arange(batch.num_decodes), num_parts)
     first_items = (np.cumsum(num_parts) - num_parts)[rows]

@@ -13,7 +13,7 @@ from torch import Tensor
 from tokentide.engine.kernels import NO_TOKEN, DrawOptions
 from tokentide.engine.staging import upload
 
-BLOCK, WARPS = 8192, 16
+_BLOCK, _WARPS = 8192, 16
 _INF = tl.constexpr(float("inf"))
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 
@@ -153,7 +153,7 @@ def draw(logits: Tensor, options: DrawOptions | None) -> Tensor:
         upload(options.keys, logits.device) if options else None,
         tokens,
         vocab_size,
-        min(BLOCK, triton.next_power_of_2(vocab_size)),
-        num_warps=WARPS,
+        min(_BLOCK, triton.next_power_of_2(vocab_size)),
+        num_warps=_WARPS,
     )
     return tokens

@@ -7,7 +7,7 @@ from torch import Tensor
 from tokentide.engine.cuda import overlap
 from tokentide.engine.kernels import Norm
 
-ROWS, COLUMNS, WARPS = 4, 2048, 8
+_ROWS, _COLUMNS, _WARPS = 4, 2048, 8  # The fastest of a sweep on an H200.
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def multiply(
     """`gated` applies SwiGLU to the two halves of the product."""
     outputs, inputs = len(matrix) // (2 if gated else 1), matrix.shape[1]
     out = x.new_empty(1, outputs) if out is None else out
-    rows = max(1, ROWS // 2) if gated else ROWS
+    rows = _ROWS // 2 if gated else _ROWS
     _matvec[(triton.cdiv(outputs, rows),)](
         x,
         matrix,
@@ -81,8 +81,8 @@ def multiply(
         outputs,
         inputs,
         rows,
-        min(COLUMNS, triton.next_power_of_2(inputs)),
-        num_warps=WARPS,
+        min(_COLUMNS, triton.next_power_of_2(inputs)),
+        num_warps=_WARPS,
         launch_pdl=overlap.SUPPORTED,
     )
     return out

@@ -105,7 +105,7 @@ class GenericModel:
         return hidden
 
     def _attend(
-        self, _module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+        self, _module: Any, query: Tensor, key: Tensor, value: Tensor, *_mask: Any, **options: Any
     ) -> tuple[Tensor, None]:
         """transformers' attention interface. Tensors come as [1, head, row, head_dim]."""
         _, heads, rows, head_dim = query.shape

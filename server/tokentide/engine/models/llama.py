@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from tokentide.engine.kernels import AttentionLayer, Kernels, Norm, Step
+from tokentide.engine.kernels import AttentionLayer, Kernels, Matrix, Norm, Step
 from tokentide.engine.kv_cache import AttentionShape
 from tokentide.engine.models.weights import CheckpointWeights, RandomWeights, Weights
 from tokentide.settings import Settings
@@ -31,13 +31,13 @@ def can_fuse(config: Any) -> bool:
 @dataclass(frozen=True)
 class _Layer:
     attention_norm: Norm
-    qkv: Tensor
+    qkv: Matrix
     qkv_bias: Tensor | None
     attention: AttentionLayer
-    output: Tensor
+    output: Matrix
     mlp_norm: Norm
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Matrix
+    down: Matrix
 
 
 class Llama:
@@ -110,7 +110,7 @@ class Llama:
                 ]
             )
 
-        def matrix(block: str, sizes: dict[str, int], columns: int) -> Tensor:
+        def matrix(block: str, sizes: dict[str, int], columns: int) -> Matrix:
             return self._kernels.pack(stack(block, sizes, "weight", columns))
 
         def head_norm(name: str) -> Norm | None:
