@@ -77,7 +77,7 @@ def answer_file(
     try:
         if shows_bar:
             progress.start()
-        for row, result in _in_order(pool, answer, rows(), args.concurrency * _READ_AHEAD):
+        for row, result in in_order(pool, answer, rows(), args.concurrency * _READ_AHEAD):
             report.write(row, result)
             progress.advance(task)
     finally:
@@ -92,7 +92,7 @@ def answer_file(
     return int(report.failures > 0)
 
 
-def _in_order(
+def in_order(
     pool: ThreadPoolExecutor, answer: Callable[[Row], Reply | str], rows: Iterable[Row], ahead: int
 ) -> Iterator[tuple[Row, Reply | str]]:
     pending: deque[tuple[Row, Future[Reply | str]]] = deque()
