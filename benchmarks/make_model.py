@@ -47,6 +47,8 @@ LLAMA_3_1_8B = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
     "vocab_size": VOCAB_SIZE,
+    # Without a recent version, transformers takes the tokenizer for a faulty one of Mistral's.
+    "transformers_version": "5.0.0",
 }
 TINY = {
     "hidden_size": 64,

@@ -39,7 +39,7 @@ rng = np.random.default_rng()
 
 @events.init_command_line_parser.add_listener
 def add_options(parser):
-    add = parser.add_argument_group("Tokentide").add_argument
+    add = parser.add_argument
     add("--api-url", default="http://127.0.0.1:8080", help="the gateway; --host is gRPC's")
     add("--api-key", env_var="TOKENTIDE_API_KEY", default="", is_secret=True)
     add("--reply-tokens", type=int, default=64, help="length of each reply")

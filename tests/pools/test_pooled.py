@@ -8,7 +8,8 @@ import pytest
 from tests.pools.manual_executor import FIRST_TOKEN, INFO, ManualExecutor, collect
 from tokentide.capabilities import Feature
 from tokentide.errors import InvalidRequestError, OverloadedError, SetupError, UnavailableError
-from tokentide.executors.pooled import PooledExecutor, start_pools
+from tokentide.executors.pool_start import start_pools
+from tokentide.executors.pooled import PooledExecutor
 from tokentide.request import Request
 from tokentide.results import Health, RequestMetrics, Stats
 from tokentide.settings import Settings
@@ -42,7 +43,6 @@ def test_the_first_token_comes_at_once_and_metrics_span_both_phases(pools):
     [first] = take(pools, 1)
     assert (first.request_id, first.token_ids, first.final) == (request_id, [FIRST_TOKEN], False)
     assert (first.handoff, first.prompt_logprobs) == (None, [-1.0, -2.0])
-    assert pools.generation[0].open[1].max_tokens == INFO.max_seq_len - len(PROMPT)
 
     decode = RequestMetrics(arrival_ns=5, first_token_ns=6, last_token_ns=9)
     pools.generation[0].answer(1, [8], finish_reason="length", metrics=decode)
@@ -51,6 +51,22 @@ def test_the_first_token_comes_at_once_and_metrics_span_both_phases(pools):
     assert last.metrics == RequestMetrics(
         arrival_ns=1, first_scheduled_ns=2, first_token_ns=3, last_token_ns=9, reused_blocks=4
     )
+
+
+@pytest.mark.parametrize(
+    ("context_len", "generation_len", "limit"), [(64, 64, None), (99, 64, None), (64, 99, 61)]
+)
+def test_an_open_ended_request_stays_so_unless_the_decoder_would_run_too_far(
+    context_len, generation_len, limit
+):
+    context, generation = (ManualExecutor(max_seq_len=n) for n in (context_len, generation_len))
+    executor = PooledExecutor([context], [generation])
+    executor.submit(Request(prompt_ids=PROMPT))
+    assert context.open[1].max_tokens == 61
+    context.prefill()
+    collect(executor.await_responses, 1)
+    assert generation.open[1].max_tokens == limit
+    executor.shutdown()
 
 
 def test_a_request_that_ends_in_prefill_never_reaches_generation(pools):
@@ -201,5 +217,5 @@ def test_executors_start_together_and_none_outlives_a_failed_start(model, messag
 
     settings = Settings(context_executors=1, generation_pool=({}, {"model": model}))
     with pytest.raises(SetupError, match=message):
-        start_pools(settings, start_one)
+        start_pools(settings, start_one, PooledExecutor)
     assert {executor.state.state for executor in started} == {"dead"}

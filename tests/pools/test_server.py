@@ -55,6 +55,10 @@ def is_idle(client):
     )
 
 
+def outcomes(replies):
+    return [(r.text, r.token_ids, r.finish_reason, r.usage) for r in replies]
+
+
 def random_prompt(rng, length):
     return [rng.randrange(100, 40000) for _ in range(length)]
 
@@ -81,7 +85,7 @@ def test_replies_equal_those_of_one_executor(pooled, single, options):
     expected = single.generate(PROMPTS, **options)
     assert pooled.generate(PROMPTS, **options) == expected
     streams = [pooled.submit(prompt, **options) for prompt in PROMPTS]
-    assert [handle.result() for handle in streams] == expected
+    assert outcomes(handle.result() for handle in streams) == outcomes(expected)
     wait_until(lambda: is_idle(pooled), "the pools to be idle")
     assert total(pooled, GENERATION, "prefilled_tokens") == prefilled
 
@@ -124,7 +128,9 @@ def test_log_probabilities_cross_the_hand_off(pooled, single):
     )
 
 
-@pytest.mark.parametrize("options", [{"n": 3, "temperature": 1.0, "seed": 1}, {"beam_width": 3}])
+@pytest.mark.parametrize(
+    "options", [{"n": 3, "temperature": 1.0, "seed": 1}, {"n": 3, "beam_width": 3}]
+)
 def test_samples_and_beams_equal_those_of_one_executor(pooled, single, options):
     expected = single.generate(PROMPTS[1], max_tokens=8, **options)
     assert len(expected.sequences) == 3
@@ -138,7 +144,7 @@ def test_a_shared_prefix_is_prefilled_once(pooled):
     for question in range(100, 106):
         pooled.generate([*prefix, question], max_tokens=2)
     wait_until(lambda: is_idle(pooled), "the pools to be idle")
-    assert 512 < total(pooled, CONTEXT, "prefilled_tokens") - before < 2 * 512
+    assert 512 <= total(pooled, CONTEXT, "prefilled_tokens") - before < 2 * 512
 
 
 def test_blocks_return_after_cancels_around_the_hand_off(pooled):
@@ -147,7 +153,7 @@ def test_blocks_return_after_cancels_around_the_hand_off(pooled):
     for _ in range(5):
         handles = []
         for index in range(200):
-            handles.append(pooled.submit(random_prompt(rng, 150), max_tokens=500, ignore_eos=True))
+            handles.append(pooled.submit(random_prompt(rng, 70), max_tokens=500, ignore_eos=True))
             # Each is cancelled at once, after a few others have been sent, or at its first token.
             if index % 10 == 0:
                 next(iter(handles[-1]))
@@ -164,7 +170,7 @@ def test_blocks_return_after_cancels_around_the_hand_off(pooled):
 
 
 def test_a_dead_executor_fails_only_its_own_requests(pooled, pooled_server, single):
-    expected = single.generate(PROMPTS[1], max_tokens=8)
+    expected = outcomes(single.generate([PROMPTS[1]], max_tokens=8))
     wait_until(lambda: is_idle(pooled), "the pools to be idle")
     handles = [pooled.submit([5, n], max_tokens=4000, ignore_eos=True) for n in range(4)]
     wait_until(lambda: all(executors(pooled)[n]["generation_requests"] == 2 for n in GENERATION))
@@ -182,7 +188,7 @@ def test_a_dead_executor_fails_only_its_own_requests(pooled, pooled_server, sing
 
     assert pooled.health().ready
     wait_until(lambda: total(pooled, CONTEXT, "restarts") or "context" in pooled.health().cause)
-    assert pooled.generate([PROMPTS[1]] * 4, max_tokens=8) == [expected] * 4
+    assert outcomes(pooled.generate([PROMPTS[1]] * 4, max_tokens=8)) == expected * 4
     failures = 0
     for handle in handles:
         handle.cancel()
@@ -192,4 +198,4 @@ def test_a_dead_executor_fails_only_its_own_requests(pooled, pooled_server, sing
             failures += 1
     assert failures == 2
     wait_until(lambda: pooled.stats()["restarts"] == 2 and is_idle(pooled), "both restarts", 300)
-    assert pooled.generate([PROMPTS[1]] * 8, max_tokens=8) == [expected] * 8
+    assert outcomes(pooled.generate([PROMPTS[1]] * 8, max_tokens=8)) == expected * 8

@@ -1,6 +1,10 @@
 """Builds the executor that the settings ask for."""
 
-from tokentide.executors.pooled import start_pools
+from functools import partial
+
+from tokentide.executors.pool_plan import plan_pools
+from tokentide.executors.pool_start import start_pools
+from tokentide.executors.pooled import PooledExecutor
 from tokentide.executors.protocol import Executor
 from tokentide.executors.restarting import RestartingExecutor
 from tokentide.executors.selection import start_engine
@@ -16,13 +20,19 @@ def uses_pools(settings: Settings) -> bool:
     )
 
 
+def engine_settings(settings: Settings) -> list[Settings]:
+    """The settings of each engine that would start. Raises `SetupError`."""
+    return [plan.settings for plan in plan_pools(settings)] if uses_pools(settings) else [settings]
+
+
 def start_executor(settings: Settings) -> Executor:
     """One engine or two pools of them, each restarted when it fails. Raises `SetupError`."""
     if not uses_pools(settings):
-        return _start_one(settings, Placement())
+        return start_restarting(settings, Placement())
 
-    return start_pools(settings, _start_one)
+    build = partial(PooledExecutor, handoff_timeout_s=settings.handoff_timeout_s)
+    return start_pools(settings, start_restarting, build)
 
 
-def _start_one(settings: Settings, placement: Placement) -> Executor:
+def start_restarting(settings: Settings, placement: Placement) -> Executor:
     return RestartingExecutor(lambda: start_engine(settings, placement), settings)

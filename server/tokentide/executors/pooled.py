@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,40 +11,18 @@ from tokentide.capabilities import ExecutorInfo, Feature
 from tokentide.errors import (
     InvalidRequestError,
     OverloadedError,
-    SetupError,
     TokentideError,
     UnavailableError,
 )
-from tokentide.executors.orchestrator import Orchestrator, shut_down_all
-from tokentide.executors.pool_plan import plan_pools
+from tokentide.executors.orchestrator import Orchestrator
 from tokentide.executors.prefix_router import PrefixRouter, prefix_keys
 from tokentide.executors.protocol import Executor
 from tokentide.executors.response_queue import ResponseQueue
 from tokentide.request import Request
 from tokentide.results import FinishReason, Health, RequestMetrics, Response, Stats
-from tokentide.settings import Placement, Settings
+from tokentide.settings import Settings
 
 _SUMMED_STATS = set(Stats.__struct_fields__) - {"tokens_per_block", "executors"}
-
-
-def start_pools(
-    settings: Settings, start_one: Callable[[Settings, Placement], Executor]
-) -> "PooledExecutor":
-    """Start all executors at once. If one fails, the others are shut down. Raises `SetupError`."""
-    plans = plan_pools(settings)
-    with ThreadPoolExecutor(len(plans)) as threads:
-        starts = [threads.submit(start_one, plan.settings, plan.placement) for plan in plans]
-    try:
-        pools: dict[str, list[Executor]] = {"context": [], "generation": []}
-        for plan, start in zip(plans, starts, strict=True):
-            try:
-                pools[plan.placement.role].append(start.result())
-            except TokentideError as error:
-                raise SetupError(f"{plan.name}: {error}") from error
-        return PooledExecutor(pools["context"], pools["generation"], settings.handoff_timeout_s)
-    except BaseException:
-        shut_down_all(start.result() for start in starts if not start.exception())
-        raise
 
 
 @dataclass
@@ -78,6 +55,9 @@ class PooledExecutor:
         )
         self._pools = {"context": context_executors, "generation": generation_executors}
         self._info = _common_info(context_executors, generation_executors)
+        self._decoders_know_context = all(
+            executor.info.max_seq_len == self._info.max_seq_len for executor in generation_executors
+        )
         self._router = PrefixRouter(len(context_executors))
         self._responses = ResponseQueue()
         self._lock = threading.Lock()
@@ -99,8 +79,11 @@ class PooledExecutor:
         if not self._orchestrator.can_enqueue():
             health = self.health()
             raise UnavailableError(f"the engine is {health.state}: {health.cause}")
-        # Executors may differ in context length, so neither is left to work the limit out.
-        request = replace(request, max_tokens=self._info.token_limit(request))
+        # Only an executor whose context is ours may work the limit out. Where it can, it should:
+        # a stated limit makes it reserve KV blocks for every token.
+        limited = replace(request, max_tokens=self._info.token_limit(request))
+        if not self._decoders_know_context:
+            request = limited
         keys = prefix_keys(request.prompt_ids)
         with self._lock:
             if self._closed:
@@ -108,7 +91,7 @@ class PooledExecutor:
             if request.num_sequences > 1 or request.beam_width > 1:
                 [request_id] = self._orchestrator.enqueue_whole([request])
             else:
-                request_id = self._prefill(request, keys)
+                request_id = self._prefill(limited, keys)
             self._flights[request_id] = _Flight(request, time.monotonic())
         return request_id
 
