@@ -3,8 +3,16 @@
 import pytest
 
 from tests.support.models import tiny_model
-from tests.support.server import running_server
+from tests.support.server import RUNNING, running_server
 from tokentide.settings import DEFAULT_MODEL
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [(f"Log of {each.grpc_url}", each.log_tail()) for each in RUNNING]
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -5,19 +5,27 @@ import time
 _FIRST_DELAY_S = 0.5
 _LONGEST_DELAY_S = 30.0
 _STABLE_AFTER_S = 600.0
+_LEAST_START_LIMIT_S = 300.0
+_START_LIMIT_FACTOR = 5
 
 
 class RestartPolicy:
-    """Counts failures in a row. Ten minutes of service wipe the slate clean."""
+    """Counts failures in a row. Ten minutes of service reset it. Make it before the first start."""
 
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._serving_since: float | None = None
         self._delay_s = 0.0
         self._failures = 0
+        self._made_at = time.monotonic()
+        self.start_limit_s: float | None = None
+        """How long a restart may take. Only the first start can tell, so it has no limit."""
 
     def started(self) -> None:
         self._serving_since = time.monotonic()
+        if self.start_limit_s is None:
+            first_s = self._serving_since - self._made_at
+            self.start_limit_s = max(_LEAST_START_LIMIT_S, _START_LIMIT_FACTOR * first_s)
 
     def failed(self) -> float | None:
         """Seconds to wait before the next start, or None to give up."""

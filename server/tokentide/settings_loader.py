@@ -18,7 +18,13 @@ ENV_PREFIX = "TOKENTIDE_"
 CONFIG_VARIABLE = "TOKENTIDE_CONFIG"
 _SECTIONS: dict[str, type[Section]] = {"defaults": Defaults, "limits": Limits}
 _SETTINGS = describe(Settings)
-_UNSEEN = {b"\t": "; use spaces, not tabs", b"\xc2\xa0": "; the file holds non-breaking spaces"}
+_POOLS = ("context_pool", "generation_pool")
+_HINTS = {
+    b"\t": "; use spaces, not tabs",
+    b"\xc2\xa0": "; the file holds non-breaking spaces",
+    b"```": "; remove the ``` lines",
+}
+_PLACEHOLDER = re.compile(r"\$\{\w+[^}]*\}")
 # Kubernetes sets these in every pod for a service named tokentide, tokentide-api and so on.
 _SERVICE_LINK = re.compile(r"\w*_SERVICE_(HOST|PORT\w*)=|\w*_PORT_\d+_\w+=|\w*_PORT=(tcp|udp)://")
 
@@ -46,6 +52,12 @@ def to_settings(values: Mapping[str, Any]) -> Settings:
         # As from an unset shell variable. An empty key or host would open the server to everyone.
         if isinstance(value, str) and not value.strip():
             raise SetupError(f"setting {name} must not be empty")
+        # Or the key would be the placeholder itself, which anyone can guess.
+        if isinstance(value, str) and _PLACEHOLDER.fullmatch(value):
+            raise SetupError(
+                f"setting {name} is {value}, but variables are not expanded; "
+                f"write the value, or set {ENV_PREFIX}{name.upper()}"
+            )
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -70,12 +82,12 @@ def parse_text(name: str, text: str) -> Any:
         text = f"[{text}]"
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         return text
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without two of its silent misreadings: repeated keys, and octal or base-60 numbers."""
+    """YAML without its silent misreadings: repeated keys, dates, and octal or base-60 numbers."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -95,6 +107,7 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), ["0"])
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def _key(written: Any) -> str:
@@ -104,10 +117,24 @@ def _key(written: Any) -> str:
 
 def _tidy(values: Mapping[Any, Any]) -> dict[str, Any]:
     """With keys as `Settings` spells them. A key left empty keeps its default."""
-    tidy = {_key(key): value for key, value in values.items() if value is not None}
-    return tidy | {
-        name: _tidy(tidy[name]) for name in _SECTIONS if isinstance(tidy.get(name), dict)
+    return {
+        _key(key): _tidy_value(_key(key), value)
+        for key, value in values.items()
+        if value is not None
     }
+
+
+def _tidy_value(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        # A secret that was read from a file often ends in a newline.
+        text = value.strip()
+        is_choice = name in _SETTINGS and text.lower() in _SETTINGS[name].choices
+        return text.lower() if is_choice else text
+    if name in _SECTIONS and isinstance(value, dict):
+        return _tidy(value)
+    if name in _POOLS and isinstance(value, list):
+        return [_tidy(entry) if isinstance(entry, dict) else entry for entry in value]
+    return value
 
 
 def _check_names(values: Mapping[str, Any]) -> None:
@@ -142,10 +169,13 @@ def _read_file(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         # Without the line itself, which may hold the API key.
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hints = "".join(hint for mark, hint in _UNSEEN.items() if mark in content)
-        raise SetupError(f"{path}{where} is not valid YAML: {error.problem}{hints}") from None
+        hints = "".join(hint for mark, hint in _HINTS.items() if mark in content)
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise SetupError(f"{path}{where} is not valid YAML: {problem}{hints}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RuntimeError) as error:  # As from `!!float x`, or `~nobody/file`.
+        raise SetupError(f"cannot read {path}: {error}") from None
     if values is None:
         return {}
     if not isinstance(values, dict):

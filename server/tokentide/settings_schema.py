@@ -13,6 +13,7 @@ class SettingInfo(Struct, frozen=True, kw_only=True):
     allowed: str
     """Completes "must be"."""
     placeholder: str = ""
+    choices: tuple[str, ...] = ()
     description: str = ""
     default: Any = None
 
@@ -47,9 +48,9 @@ def _describe(kind: inspect.Type, default: Any) -> SettingInfo:
         case inspect.StrType():
             return info(kind="text", allowed="text", placeholder="TEXT")
         case inspect.LiteralType(values=values):
-            names = [str(value) for value in values]
+            names = tuple(map(str, values))
             allowed = f"{', '.join(names[:-1])} or {names[-1]}"
-            return info(kind="text", allowed=allowed, placeholder="|".join(names))
+            return info(kind="text", allowed=allowed, placeholder="|".join(names), choices=names)
         case inspect.IntType():
             return info(kind="number", allowed=f"a whole number {_bounds(kind)}", placeholder="N")
         case inspect.FloatType():

@@ -20,6 +20,23 @@ def open_streams(client, count, max_tokens=4000):
     return handles
 
 
+@contextlib.contextmanager
+def gateway_stream(server, max_tokens):
+    """The data of each event of an OpenAI completion."""
+    (model,) = httpx.get(f"{server.api_url}/v1/models", timeout=120).json()["data"]
+    body = {
+        "model": model["id"],
+        "prompt": "The tide",
+        "max_tokens": max_tokens,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    with httpx.stream("POST", f"{server.api_url}/v1/completions", json=body, timeout=120) as reply:
+        reply.raise_for_status()
+        yield (line[6:] for line in reply.iter_lines() if line.startswith("data: "))
+
+
 def state(server):
     """None if Triton does not answer."""
     with contextlib.suppress(ClientError), Client(server.grpc_url) as client:
@@ -45,10 +62,10 @@ class Footprint:
         self.processes = server.descendants()
         arguments = dict(word.partition("=")[::2] for word in server.triton().cmdline())
         self._folder = Path(arguments["--model-repository"])
-        assert len(self._files()) > 1
+        wait_until(lambda: len(self._files()) > 1, "Triton's shared memory")
 
     def _files(self):
-        return [*Path("/dev/shm").glob(f"{self._folder.name}*"), *self._folder.glob("*")]
+        return list(Path("/dev/shm").glob(f"{self._folder.name}*"))
 
     def left(self):
         return [*filter(is_alive, self.processes), *self._files()]

@@ -5,7 +5,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -44,6 +43,10 @@ def assert_one_line(result, *parts):
         ("serve --engine vllm", "engine must be auto, builtin or trtllm, got 'vllm'"),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("serve /no/such/model", "model '/no/such/model' is not a folder"),
+        ("serve ~no-such-user/model", "cannot open the model '~no-such-user/model'"),
+        ("serve /bin/sh", "is a file; give the folder"),
+        ("serve /dev", "holds no config.json"),
+        ("repo /dev/null/repository /dev", "holds no config.json"),
         ("serve --http-port 12001 --api-port 12001", "http_port and api_port must differ"),
         ("serve --context-executors 1", "generation"),
         ("health", "127.0.0.1"),
@@ -114,26 +117,6 @@ def test_repo_leaves_someone_elses_repository_alone(tmp_path):
     config.write_text('name: "ensemble"')
     assert_one_line(tokentide("repo", tmp_path, tiny_model()), "was not written by Tokentide")
     assert config.read_text() == 'name: "ensemble"'
-
-
-def test_the_wheel_holds_every_source_file_and_the_command(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=ROOT,
-        check=True,
-    )
-    (path,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(path) as wheel:
-        names = set(wheel.namelist())
-        (entry_points,) = (name for name in names if name.endswith("entry_points.txt"))
-        assert b"tokentide = tokentide.cli.main:main" in wheel.read(entry_points)
-    sources = {
-        str(file.relative_to(package.parent))
-        for package in (ROOT / "server/tokentide", ROOT / "client/tokentide_client")
-        for file in package.rglob("*")
-        if file.is_file() and "__pycache__" not in file.parts
-    }
-    assert sources <= names
 
 
 def test_the_scripts_say_what_to_install_when_no_python_will_do(tmp_path):

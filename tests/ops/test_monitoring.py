@@ -11,6 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import wait_until
+from tokentide.backend import metrics
 from tokentide_client import Client
 
 ROOT = Path(__file__).parents[2]
@@ -45,8 +46,10 @@ def samples(server):
         client.generate("The tide", max_tokens=4)
 
     def scrape():
-        families = text_string_to_metric_families(httpx.get(server.metrics_url).text)
-        found = [sample for family in families for sample in family.samples]
+        # Without TYPE lines, under which this parser would add `_total` to a counter's name.
+        lines = httpx.get(server.metrics_url, timeout=120).text.splitlines()
+        text = "\n".join(line for line in lines if not line.startswith("#"))
+        found = [s for family in text_string_to_metric_families(text) for s in family.samples]
         return any(s.name == "tokentide_output_tokens_total" and s.value for s in found) and found
 
     return wait_until(scrape, "the request to be counted")
@@ -75,5 +78,6 @@ def test_the_manual_lists_exactly_our_metrics(samples):
         for sample in samples
         if sample.name.startswith(("tokentide_", "nv_trt_llm_", "nv_llm_"))
     }
-    only_with_pools = {"tokentide_executor_requests", "tokentide_executor_kv_blocks"}
+    declared = {*metrics.GAUGES, *metrics.COUNTERS}
+    only_with_pools = {name for name in declared if name.startswith("tokentide_executor_")}
     assert documented == scraped | only_with_pools

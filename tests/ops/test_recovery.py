@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.ops.harm import gateway_health, health_command, open_streams, state
+from tests.ops.harm import Footprint, gateway_health, health_command, open_streams, state
 from tests.support.models import tiny_model
 from tests.support.server import is_alive, running_server, wait_until
+from tests.support.wire import scrape
 from tokentide_client import Client, ClientError, ServerError
 
 PATIENCE_S = 120
@@ -13,7 +14,7 @@ PATIENCE_S = 120
 @pytest.fixture(scope="module")
 def victim():
     settings = {"stall_timeout_s": 5, "probe_interval_s": 0.5, "probe_timeout_s": 4}
-    with running_server(tiny_model(), **settings) as server:
+    with running_server(tiny_model(), max_inflight=8, max_restarts=2, **settings) as server:
         yield server
 
 
@@ -23,6 +24,7 @@ def client(victim):
         before = client.generate("The tide", max_tokens=8)
         yield client
     wait_until(lambda: state(victim) == "ready" and gateway_health(victim) == 200, "recovery")
+    wait_until(lambda: victim.log().count("restarting it") == victim.log().count("serves again"))
     with Client(victim.grpc_url) as client:
         assert client.generate("The tide", max_tokens=8) == before
         assert client.health().inflight == 0
@@ -36,11 +38,28 @@ def assert_all_fail(handles, kind, message=None):
         assert handle.done
 
 
+def test_probes_take_no_slot_of_a_full_server_and_are_not_traffic(victim, client):
+    def counted():
+        samples = scrape(victim)
+        names = ("tokentide_requests_total", "tokentide_refusals_total")
+        return {key[1]: value for key, value in samples.items() if key[0] in names and value}
+
+    triton = victim.triton()
+    handles = open_streams(client, 8)
+    assert health_command(victim).stdout == "ready\n"
+    assert client.health().inflight == 8
+    for handle in handles:
+        handle.cancel()
+    wait_until(lambda: counted().get("cancelled") == 8)
+    assert counted() == {"length": 1, "cancelled": 8}  # The fixture's request, and these.
+    assert victim.triton() == triton
+
+
 def test_a_killed_engine_fails_its_streams_and_is_replaced_inside_the_same_triton(victim, client):
     triton, (engine,) = victim.triton(), victim.engines()
     handles = open_streams(client, 4)
     engine.kill()
-    assert_all_fail(handles, ServerError, "engine")
+    assert_all_fail(handles, ServerError, "the engine's process was ended by SIGKILL")
     assert state(victim) == "down"
     assert gateway_health(victim) == 503
     wait_until(lambda: state(victim) == "ready")
@@ -85,3 +104,21 @@ def test_a_killed_gateway_is_restarted_and_grpc_goes_on(victim, client):
     victim.gateway().kill()
     assert handle.result(PATIENCE_S).usage.completion_tokens == 500
     wait_until(lambda: "the gateway serves again" in victim.log())
+
+
+def test_a_triton_that_keeps_failing_ends_serve_with_the_cause(victim):
+    """The last test, since it leaves no server."""
+    while victim.process.poll() is None:
+        footprint, recoveries = Footprint(victim), victim.log().count("Triton serves again")
+        victim.triton().kill()
+        wait_until(
+            lambda recoveries=recoveries: (
+                victim.process.poll() or victim.log().count("Triton serves again") > recoveries
+            )
+        )
+    assert victim.process.returncode == 1
+    assert victim.log().splitlines()[-1] == (
+        "tokentide serve: gave up after 3 failures in a row; "
+        "the last: Triton was killed by signal 9 (Killed)"
+    )
+    assert footprint.left() == []

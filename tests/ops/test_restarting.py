@@ -207,6 +207,17 @@ def test_repeated_failure_is_dead_with_the_last_cause(make_rig):
     )
 
 
+def test_a_restart_that_hangs_is_dead_in_the_end(make_rig, monkeypatch):
+    monkeypatch.setattr(restart_policy, "_LEAST_START_LIMIT_S", 0.1)
+    rig = make_rig()
+    rig.first.die()
+    wait_until(lambda: rig.executor.health().state == "dead")
+    assert "did not load again within" in rig.executor.health().cause
+    late = rig.supply(SteeredEngine())
+    assert late.stopped.wait(60)
+    assert rig.executor.health().state == "dead"
+
+
 def test_shutdown_ends_open_requests_and_the_engine(make_rig):
     rig = make_rig()
     rig.executor.submit(REQUEST)

@@ -92,6 +92,16 @@ def test_files_as_people_write_them(load, content):
     assert load(content) == Settings(max_seq_len=100, limits=Limits(stop_words=8))
 
 
+def test_a_choice_may_have_capitals_and_a_secret_a_newline(load):
+    settings = load("engine: BUILTIN\nmodel: Auto", TOKENTIDE_API_KEY="Hush\n")
+    assert settings == Settings(engine="builtin", model="Auto", api_key="Hush")
+
+
+def test_a_pools_entries_are_read_like_the_rest(load):
+    settings = load("context_pool:\n- Max-Num-Tokens: 64\n  engine: Builtin\n  gpus:")
+    assert settings.context_pool == ({"max_num_tokens": 64, "engine": "builtin"},)
+
+
 def test_the_variables_that_kubernetes_adds_for_services_are_not_settings(load):
     links = {
         "TOKENTIDE_SERVICE_HOST": "10.0.0.1",
@@ -126,6 +136,14 @@ def test_the_variables_that_kubernetes_adds_for_services_are_not_settings(load):
         ("limits:\n  - a\n  b: 3", "line 3 is not valid YAML"),
         ("limits:\n\tprompts: 3", "use spaces, not tabs"),
         ("model:\xa0x\nengine: auto", "the file holds non-breaking spaces"),
+        ("```yaml\nengine: auto\n```", "remove the ``` lines"),
+        ("engine: auto\n---\nengine: builtin", "expected a single document"),
+        ("max_seq_len: 2024-13-45", "must be a whole number from 2 up, got '2024-13-45'"),
+        ("max_seq_len: !!float x", "cannot read"),
+        (
+            "api_key: ${KEY}",
+            "variables are not expanded; write the value, or set TOKENTIDE_API_KEY",
+        ),
         ("max_seq_len=5", "must hold lines of `setting: value`"),
         ("model: café".encode("latin-1"), "is not UTF-8 text"),
     ],

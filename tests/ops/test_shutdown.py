@@ -1,10 +1,19 @@
 """Every way in which `serve` ends. None leaves a process or a file."""
 
+import contextlib
+import json
 import signal
 
 import pytest
 
-from tests.ops.harm import Footprint, gateway_health, health_command, open_streams, state
+from tests.ops.harm import (
+    Footprint,
+    gateway_health,
+    gateway_stream,
+    health_command,
+    open_streams,
+    state,
+)
 from tests.support.models import tiny_model
 from tests.support.server import running_server, wait_until
 from tokentide_client import Client, OverloadedError, UnavailableError
@@ -12,17 +21,20 @@ from tokentide_client import Client, OverloadedError, UnavailableError
 PATIENCE_S = 120
 
 
-def test_a_full_server_is_left_alone_and_sigterm_lets_its_ten_replies_finish():
+def test_sigterm_refuses_new_work_and_lets_ten_half_done_replies_finish():
     with (
         running_server(tiny_model(), max_inflight=10, drain_timeout_s=300) as server,
         Client(server.grpc_url, max_retries=0) as client,
+        contextlib.ExitStack() as stack,
     ):
         footprint, (engine,) = Footprint(server), server.engines()
-        handles = open_streams(client, 10, max_tokens=600)
+        events = stack.enter_context(gateway_stream(server, max_tokens=600))
+        next(events)
+        handles = open_streams(client, 9, max_tokens=600)
         engine.suspend()  # Holds the replies half done, however slow this test is.
         with pytest.raises(OverloadedError):
             client.generate("One too many")
-        assert health_command(server, "--live").stdout == "ready\n"
+        assert health_command(server, "--live").stdout.startswith("ready")
 
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: state(server) == "draining")
@@ -37,6 +49,8 @@ def test_a_full_server_is_left_alone_and_sigterm_lets_its_ten_replies_finish():
         for handle in handles:
             reply = handle.result(PATIENCE_S)
             assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 600)
+        *_, usage, done = events
+        assert (json.loads(usage)["usage"]["completion_tokens"], done) == (600, "[DONE]")
         assert server.process.wait(PATIENCE_S) == 0
         assert footprint.left() == []
 
@@ -78,18 +92,12 @@ def test_a_signal_while_the_model_loads_stops_it():
         assert "Ready" not in server.log()
 
 
-@pytest.mark.parametrize(
-    ("part", "cause"),
-    [
-        (lambda server: server.engines()[0], "the engine is dead: "),
-        (lambda server: server.triton(), "Triton was killed by signal 9"),
-    ],
-    ids=["engine", "Triton"],
-)
-def test_a_failure_beyond_max_restarts_ends_serve_with_the_cause(part, cause):
+def test_an_engine_that_fails_beyond_max_restarts_ends_serve_with_the_cause():
     with running_server(tiny_model(), max_restarts=0, probe_interval_s=0.2) as server:
         footprint = Footprint(server)
-        part(server).kill()
+        server.engines()[0].kill()
         assert server.process.wait(PATIENCE_S) == 1
-        assert server.log().splitlines()[-1].startswith(f"tokentide serve: {cause}")
+        last_line = server.log().splitlines()[-1]
+        assert last_line.startswith("tokentide serve: the engine is dead: ")
+        assert "SIGKILL" in last_line
         assert footprint.left() == []

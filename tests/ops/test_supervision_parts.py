@@ -11,11 +11,14 @@ import psutil
 import pytest
 
 from tests.support.server import is_alive, wait_until
+from tokentide import restart_policy
 from tokentide.cli import liveness
 from tokentide.cli.child_log import ChildLog
 from tokentide.cli.keeper import KeptProcess
-from tokentide.cli.run_files import RunFiles, private_folder
-from tokentide.errors import SetupError
+from tokentide.cli.launcher import Command, private_folder
+from tokentide.cli.run_files import RunFiles
+from tokentide.cli.service import Service
+from tokentide.errors import SetupError, UnavailableError
 from tokentide.settings import Settings
 
 # Leaves a frozen orphan in a session of its own, prints its pid, then sleeps or exits.
@@ -53,7 +56,7 @@ def test_nothing_outlives_a_killed_asker():
 def test_a_start_removes_the_files_of_dead_runs_and_only_those():
     code = (
         "import os; from tokentide.cli.run_files import RunFiles; files = RunFiles();"
-        "files.folder.mkdir(); open(f'/dev/shm/{files.shm_prefix}0', 'x');"
+        "open(f'/dev/shm/{files.shm_prefix}0', 'x');"
         "print(files.folder, flush=True); os._exit(0)"
     )
     with contextlib.closing(RunFiles()) as living:
@@ -67,7 +70,7 @@ def test_a_start_removes_the_files_of_dead_runs_and_only_those():
     assert not region.exists()
 
 
-def test_a_run_folder_that_others_can_write_is_refused(tmp_path, monkeypatch):
+def test_a_folder_of_programs_that_others_can_write_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     private_folder().chmod(0o777)
     with pytest.raises(SetupError, match="open to other users"):
@@ -88,6 +91,37 @@ def test_a_refusal_is_picked_from_tritons_log_and_the_rest_of_the_report_dropped
     output = NOISE + FAILURE.replace(b"@", rb"TritonModelException: [setup] no \"x\"; get one")
     assert ChildLog(io.BytesIO(output), verbose=False).close() == 'no "x"; get one'
     assert capsys.readouterr().err == "Loading weights: 50%\n"
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_a_refusal(capsys):
+    output = b"""\
+E0101 08:24:38.649028589     945 chttp2_server.cc:1060]    UNKNOWN:No address added
+failed to start GRPC service: Unavailable - Socket '127.0.0.1:8001' already in use
+"""
+    refusal = ChildLog(io.BytesIO(output), verbose=False).close()
+    assert (refusal, capsys.readouterr().err) == ("Socket '127.0.0.1:8001' already in use", "")
+
+
+def test_a_restart_that_hangs_counts_as_a_failure(monkeypatch):
+    class Sleeper(Service):
+        name, loads = "the sleeper", True
+
+        def _prepare(self):
+            return Command(["sleep", "600"], dict(os.environ))
+
+        def _has_started(self, process):
+            return self.loads
+
+        def _probe(self):
+            return "froze"
+
+    monkeypatch.setattr(restart_policy, "_FIRST_DELAY_S", 0.01)
+    monkeypatch.setattr(restart_policy, "_LEAST_START_LIMIT_S", 0.1)
+    sleeper = Sleeper(Settings(max_restarts=1, probe_interval_s=0.01), verbose=False)
+    wait_until(lambda: sleeper.tend() or sleeper.ready)
+    sleeper.loads = False
+    with pytest.raises(UnavailableError, match="the last: the sleeper did not start again within"):
+        wait_until(sleeper.tend)
 
 
 def test_any_other_failure_is_shown_whole(capsys):

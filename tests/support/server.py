@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +16,14 @@ import psutil
 import yaml
 
 from tokentide.cli.keeper import KeptProcess
+from tokentide.cli.ports import PORT_SETTINGS as PORT_NAMES
+from tokentide.cli.ports import http_get
 from tokentide.cli.run_files import RunFiles
 
 TOKENTIDE = [sys.executable, "-m", "tokentide"]
 START_TIMEOUT_S = 400
-PORT_NAMES = ("http_port", "grpc_port", "metrics_port", "api_port")
+RUNNING = []
+"""The servers of this process, whose logs go with the report of a failed test."""
 
 
 @dataclass
@@ -48,29 +52,33 @@ class Server:
     def log(self):
         return self.log_file.read_text(errors="replace")
 
+    def log_tail(self):
+        return "\n".join(self.log().splitlines()[-60:])
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def triton(self):
         everyone = [psutil.Process(self.process.pid), *self.descendants()]
-        return next(p for p in everyone if _program(p) == "tritonserver")
+        return next(p for p in everyone if Path(_argv(p)[0]).name == "tritonserver")
 
     def stub(self, model):
         """The process of `preprocessing`, `tensorrt_llm` or `postprocessing`."""
-        return next(p for p in self.triton().children() if f"/{model}/" in p.cmdline()[1])
+        return next(p for p in self.triton().children() if f"/{model}/1/" in " ".join(_argv(p)))
 
     def gateway(self):
-        return next(p for p in self.descendants() if p.cmdline()[2:4] == ["tokentide", "gateway"])
+        return next(p for p in self.descendants() if _argv(p)[2:4] == ["tokentide", "gateway"])
 
     def engines(self):
         """The built-in engine's processes."""
         return self.stub("tensorrt_llm").children()
 
 
-def _program(process):
-    with contextlib.suppress(psutil.Error, IndexError):
-        return Path(process.cmdline()[0]).name
-    return None
+def _argv(process):
+    """A process may end while it is looked at."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline() or [""]
+    return [""]
 
 
 def wait_until(condition, what="the condition", timeout_s=120):
@@ -100,7 +108,7 @@ def clean_env(env=None):
 
 
 @contextlib.contextmanager
-def running_server(model, *, env=None, command=TOKENTIDE, wait=True, **settings):
+def running_server(model, *, env=None, command=TOKENTIDE, flags=(), wait=True, **settings):
     """`tokentide serve`, ready. Its engine has one thread unless the settings say otherwise."""
     settings = {"cpu_threads": 1, "api_workers": 1} | free_ports() | settings
     with tempfile.TemporaryDirectory() as folder:
@@ -108,7 +116,7 @@ def running_server(model, *, env=None, command=TOKENTIDE, wait=True, **settings)
         config.write_text(yaml.safe_dump(settings))
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                [*command, "serve", str(model), "--config", str(config)],
+                [*_dying_with_us(), *command, "serve", str(model), "--config", str(config), *flags],
                 env=clean_env(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -121,15 +129,15 @@ def running_server(model, *, env=None, command=TOKENTIDE, wait=True, **settings)
             return "\nReady" in server.log()
 
         try:
-            if wait:
-                wait_until(is_ready, "serve to start", START_TIMEOUT_S)
-            yield server
+            with _reporting(server):
+                if wait:
+                    wait_until(is_ready, "serve to start", START_TIMEOUT_S)
+                yield server
         finally:
             left = server.descendants() if process.poll() is None else []
             process.kill()
             process.wait()
             wait_until(lambda: not any(map(is_alive, left)), "the server's processes to end")
-            print(server.log())  # pytest shows it when a test fails.
 
 
 @contextlib.contextmanager
@@ -151,17 +159,35 @@ def running_triton(repository, env=None, arguments=()):
 
         def is_ready():
             assert kept.ending() is None, f"tritonserver {kept.ending()}:\n{server.log()}"
-            with contextlib.suppress(OSError):
-                return urllib.request.urlopen(f"{server.http_url}/v2/health/ready", timeout=5)
-            return False
+            answer = http_get(f"127.0.0.1:{ports['http_port']}", "/v2/health/ready", timeout_s=5)
+            return answer and answer[0] == 200
 
         try:
-            wait_until(is_ready, "tritonserver to start", START_TIMEOUT_S).close()
-            server.process = kept.command_process()
-            yield server
+            with _reporting(server):
+                wait_until(is_ready, "tritonserver to start", START_TIMEOUT_S)
+                server.process = kept.command_process()
+                yield server
         finally:
             kept.kill()
-            print(server.log())
+
+
+@contextlib.contextmanager
+def _reporting(server):
+    RUNNING.append(server)
+    try:
+        yield
+    except Exception:
+        print(server.log_tail())
+        raise
+    finally:
+        RUNNING.remove(server)
+
+
+def _dying_with_us():
+    """A prefix for commands, so that a killed test run leaves no server."""
+    # The signal comes when the starting thread ends, not its process.
+    usable = shutil.which("setpriv") and threading.current_thread() is threading.main_thread()
+    return ["setpriv", "--pdeathsig=KILL"] if usable else []
 
 
 def is_alive(process):

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import IO
 
-_TRITON_LINE = re.compile(r"(?P<level>[IWE])\d{4} [\d:.]+ \d+ \S+\] (?P<message>.*)")
+_TRITON_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ \d+ \S+\] (?P<message>.*)")
 _NOISE = re.compile(
     # Triton without a GPU, DCGM or a memory pool. Our models need none of them from it.
     r"CudaDriverHelper has not been initialized|(Unable|failed) to allocate pinned system memory"
@@ -16,8 +16,11 @@ _NOISE = re.compile(
     # What `serve` says itself.
     r"|Signal \(15\) received|OpenAI and TGI routes on "
 )
-_REFUSAL = re.compile(r"(?:\[setup\]|SetupError:|^tokentide \w+:) (?:\[setup\] )?(.+)")
-_TRITON_GIVES_UP = re.compile(r"error: creating server")
+_REFUSAL = re.compile(
+    r"(?:\[setup\]|SetupError:|^tokentide \w+:|^failed to start \w+ service: \w+ -) "
+    r"(?:\[setup\] )?(.+)"
+)
+_ERROR = re.compile(r"error: creating server|E\d{4} ")
 
 
 class ChildLog:
@@ -56,7 +59,7 @@ class ChildLog:
         refusal = _REFUSAL.search(message) if self._held is not None else None
         if refusal and self._refusal is None:
             self._refusal = refusal[1]
-        is_error = refusal or _TRITON_GIVES_UP.match(line) or (logged and logged["level"] == "E")
+        is_error = refusal or _ERROR.match(line)
         if self._verbose:
             _write(line)
         elif not message or _NOISE.match(message):

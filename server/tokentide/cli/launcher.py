@@ -5,14 +5,15 @@ import hashlib
 import importlib.util
 import os
 import shutil
+import stat
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from tokentide.cli.run_files import private_folder
 from tokentide.errors import SetupError
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -78,6 +79,16 @@ def find_libpython() -> Path:
         f"Triton needs {name}, which this Python lacks; install it (Debian and Ubuntu: "
         f"`apt install libpython{_PYTHON}`), or use a Python built with --enable-shared"
     )
+
+
+def private_folder() -> Path:
+    """A temporary folder that only this user can write. Triton executes what lies in it."""
+    folder = Path(tempfile.gettempdir(), f"tokentide-serve-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise SetupError(f"{folder} is open to other users; remove it, or set TMPDIR")
+    return folder
 
 
 def _link_backend(root: Path) -> Path:

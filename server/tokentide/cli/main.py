@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tokentide import __version__
 from tokentide.errors import TokentideError
 
 _COMMANDS = {
@@ -31,6 +33,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _choose_command(arguments[:1])
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not be UTF-8.
     try:
         return _run(name, arguments[1:])
     except KeyboardInterrupt:
@@ -48,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _choose_command(arguments: list[str]) -> str:
     parser = _Parser(prog="tokentide", description="Stream text from language models.")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"tokentide {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command: str = parser.parse_args(arguments or ["--help"]).command
@@ -69,7 +74,7 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 def _is_for_users(error: Exception) -> bool:
-    """Whether the error is the server's or the client's own, rather than a bug."""
-    return isinstance(error, TokentideError) or any(
+    """Whether the error is the server's, the client's or the machine's, rather than a bug."""
+    return isinstance(error, TokentideError | OSError) or any(
         kind.__module__.partition(".")[0] == "tokentide_client" for kind in type(error).__mro__
     )

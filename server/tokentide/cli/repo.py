@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 from tokentide.backend.repository import repository_files, write_repository
+from tokentide.cli.downloads import check_model
 from tokentide.cli.options import add_settings_flags, settings_from
 from tokentide.errors import SetupError
-from tokentide.model_files import find_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,7 @@ def run(args: argparse.Namespace) -> int:
     directory: Path = args.directory
     _check_not_foreign(directory)
     # The engine is not checked, since the repository may be meant for another machine.
-    for name in filter(None, (settings.model, settings.tokenizer)):
-        find_model(name, weights=False)
+    check_model(settings)
     write_repository(directory, settings)
     arguments = [
         f"--model-repository={directory}",

@@ -11,14 +11,14 @@ import threading
 import time
 from pathlib import Path
 
+from tokentide.cli.downloads import fetch_models
 from tokentide.cli.launcher import find_tritonserver, triton_command
 from tokentide.cli.options import add_settings_flags, settings_from
 from tokentide.cli.ports import check_ports, local_address, resolve
 from tokentide.cli.supervisor import STOP_SIGNALS, supervise
-from tokentide.executors.factory import uses_pools
-from tokentide.executors.pool_plan import plan_pools
+from tokentide.executors.factory import engine_settings
 from tokentide.executors.selection import choose_engine
-from tokentide.model_files import find_model
+from tokentide.model_files import local_folder
 from tokentide.settings import Settings
 from tokentide_client import Client, ClientError
 
@@ -61,23 +61,26 @@ def _prepare(settings: Settings) -> None:
     """Everything that can fail before launch, quickest first."""
     check_ports(settings)
     triton_command([])
-    engines = (
-        [plan.settings for plan in plan_pools(settings)] if uses_pools(settings) else [settings]
-    )
+    engines = engine_settings(settings)
+    for engine in engines:
+        local_folder(engine.model)
     reasons = dict.fromkeys(choose_engine(engine).reason for engine in engines)
-    if find_tritonserver().bundled and not resolve(settings.host).is_loopback:
-        print(
-            f"Warning: the bundled Triton has known vulnerabilities, and {settings.host} opens it "
-            "to the network. In production, use the image built on NVIDIA's current one.",
-            file=sys.stderr,
-        )
+    if not resolve(settings.host).is_loopback:
+        _warn_of_exposure(settings)
     print(f"Model:  {settings.model}\nEngine: {'; '.join(reasons)}", flush=True)
-    # Here rather than in Triton, where the progress bars would not reach a terminal.
-    if settings.tokenizer:
-        find_model(settings.tokenizer, weights=False)
-    for model, load_format in {(engine.model, engine.load_format) for engine in engines}:
-        find_model(model, weights=load_format != "dummy")
+    fetch_models(settings)
     print("Loading", flush=True)
+
+
+def _warn_of_exposure(settings: Settings) -> None:
+    unguarded = "Triton's ports have" if settings.api_key else "api_key is unset, so every port has"
+    warning = f"Warning: {settings.host} is open to the network, and {unguarded} no authentication."
+    if find_tritonserver().bundled:
+        warning += (
+            " The bundled Triton has known vulnerabilities; in production, use the image that is"
+            " built on NVIDIA's current one."
+        )
+    print(warning, file=sys.stderr)
 
 
 def _banner(settings: Settings, elapsed_s: float) -> str:

@@ -104,7 +104,12 @@ class Service(ABC):
             return ending
         if child.probe_fault.done():
             return child.probe_fault.result()
-        return self._lost_part() if child.ready else None
+        if child.ready:
+            return self._lost_part()
+        limit_s = self._policy.start_limit_s
+        if limit_s is not None and time.monotonic() - self._start_at > limit_s:
+            return f"did not start again within {limit_s:.0f} s"
+        return None
 
     def _fail(self, fault: str) -> None:
         refusal = self.kill()

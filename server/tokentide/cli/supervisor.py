@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from tokentide.cli.downloads import reporting
 from tokentide.cli.run_files import RunFiles
 from tokentide.cli.services import Gateway, Triton
 from tokentide.settings import Settings
@@ -14,7 +15,6 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TICK_S = 0.2
-_PROGRESS_INTERVAL_S = 15
 _EXIT_TIMEOUT_S = 5.0
 
 
@@ -45,13 +45,9 @@ def supervise(settings: Settings, on_ready: Callable[[], None], *, verbose: bool
             gateway.tend()
             time.sleep(_TICK_S)
 
-        started_at = time.monotonic()
-        report_after_s = _PROGRESS_INTERVAL_S
-        while not signals and not (triton.ready and gateway.ready):
-            tend()
-            if time.monotonic() - started_at > report_after_s:
-                print(f"Still loading after {report_after_s} s", flush=True)
-                report_after_s += _PROGRESS_INTERVAL_S
+        with reporting("loading"):
+            while not signals and not (triton.ready and gateway.ready):
+                tend()
         if not signals:
             on_ready()
         while not signals:

@@ -19,6 +19,7 @@ from tokentide.settings import Settings
 logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 0.2
+_LONGEST_GAP_S = 1.0
 _STOP_TIMEOUT_S = 30.0
 _TOTALS = (
     "iteration",
@@ -115,31 +116,33 @@ class RestartingExecutor:
                 logger.exception("the engine raised an error")
                 cause = f"{type(error).__name__}: {error}"
             if not self._stopping.is_set():
-                self._retire(Health("down", cause), EngineError(f"the engine failed: {cause}"))
+                self._retire(Health("down", cause), EngineError(_failed(cause)))
             _stop(engine)
             engine = self._restart(cause)
 
     def _relay(self, engine: Executor) -> str:
         """Pass responses on until the engine fails, and return the cause."""
-        checked_at = progress_at = time.monotonic()
-        iteration = 0
+        checked_at = time.monotonic()
+        iteration, stalled_s = 0, 0.0
         while not self._stopping.is_set():
             responses = engine.await_responses(_CHECK_INTERVAL_S)
             now = time.monotonic()
             # An adapter may answer a cancel by itself, so only tokens show that the engine works.
             if any(response.token_ids for response in responses):
-                progress_at = now
+                stalled_s = 0.0
             self._forward(engine, responses)
             if now - checked_at < _CHECK_INTERVAL_S:
                 continue
+            # A longer gap means that we were paused too, as by `docker pause`.
+            stalled_s += min(now - checked_at, _LONGEST_GAP_S)
             checked_at = now
             previous, iteration = iteration, self.stats().iteration
             if not (health := engine.health()).ready:
                 self._forward(engine, engine.await_responses(0))
                 return health.cause
             if iteration != previous or not self._open:
-                progress_at = now
-            elif now - progress_at > self._stall_timeout_s:
+                stalled_s = 0.0
+            elif stalled_s > self._stall_timeout_s:
                 return f"it has work, but made no step in {self._stall_timeout_s:g} s"
         return ""
 
@@ -171,15 +174,14 @@ class RestartingExecutor:
         while not self._stopping.is_set():
             delay_s = self._policy.failed()
             if delay_s is None:
-                self._report(Health("dead", self._policy.last_words(cause)))
-                logger.error("the engine is dead: %s", self._outage.cause)
+                self._give_up(self._policy.last_words(cause))
                 break
-            logger.error("the engine failed: %s; restarting it in %g s", cause, delay_s)
+            logger.error("%s; restarting it in %g s", _failed(cause), delay_s)
             self._report(Health("down", cause))
             if self._stopping.wait(delay_s):
                 break
             try:
-                engine = self._start_engine()
+                engine = self._start_in_time()
             except Exception as error:
                 cause = f"it did not start again: {error}"
                 continue
@@ -188,6 +190,27 @@ class RestartingExecutor:
                 return engine
             _stop(engine)
         return None
+
+    def _start_in_time(self) -> Executor:
+        """A start that hangs cannot be taken back, so it is the end of this executor."""
+        limit_s = self._policy.start_limit_s
+        assert limit_s is not None
+        alarm = threading.Timer(
+            limit_s, self._give_up, [f"it did not load again within {limit_s:.0f} s"]
+        )
+        alarm.daemon = True
+        alarm.start()
+        try:
+            return self._start_engine()
+        finally:
+            alarm.cancel()
+
+    def _give_up(self, cause: str) -> None:
+        with self._lock:
+            if self._engine is None:
+                logger.error("the engine is dead: %s", cause)
+                self._report(Health("dead", cause))
+                self._stopping.set()
 
     def _adopt(self, engine: Executor) -> bool:
         with self._lock:
@@ -199,6 +222,10 @@ class RestartingExecutor:
             self._info = engine.info
             self._engine = engine
             return True
+
+
+def _failed(cause: str) -> str:
+    return cause if cause.startswith("the engine") else f"the engine failed: {cause}"
 
 
 def _stop(engine: Executor) -> None:
