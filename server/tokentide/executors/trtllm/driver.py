@@ -8,7 +8,7 @@ import msgspec
 
 from tokentide.capabilities import Feature
 from tokentide.executors.trtllm.handoff import engine_timeout_s
-from tokentide.executors.trtllm.messages import Failure, Job, Profile, Update
+from tokentide.executors.trtllm.messages import EngineMetrics, Failure, Job, Profile, Update
 from tokentide.request import Request, Sampling
 from tokentide.settings import Placement, Settings
 
@@ -78,6 +78,22 @@ def beam_updates(job_id: int, request: Request, beams: list[list[int]]) -> list[
         Update(job_id, tokens, "length" if len(tokens) == request.max_tokens else "stop", beam)
         for beam, tokens in enumerate(beams[: request.num_sequences])
     ]
+
+
+def engine_metrics(perf_metrics: Any) -> EngineMetrics:
+    """From a `RequestPerfMetrics`. A time that the engine has not set is the clock's start."""
+    if perf_metrics is None:
+        return EngineMetrics()
+    timing, kv_cache = perf_metrics.timing_metrics, perf_metrics.kv_cache_metrics
+    queued = timing.first_scheduled_time - timing.arrival_time
+    transfer = timing.kv_cache_transfer_end - timing.kv_cache_transfer_start
+    return EngineMetrics(
+        queued_ns=max(int(queued.total_seconds() * 1e9), 0),
+        reused_blocks=kv_cache.num_reused_blocks,
+        new_blocks=kv_cache.num_new_allocated_blocks,
+        transfer_bytes=timing.kv_cache_size,
+        transfer_s=max(transfer.total_seconds(), 0),
+    )
 
 
 def sampling_options(job: Job, vocab_size: int) -> dict[str, Any]:

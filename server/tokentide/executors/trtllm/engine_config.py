@@ -39,6 +39,7 @@ def configure(
     vocabulary = read_vocabulary(settings) if options.pop("guided_decoding_backend") else None
     guide_end_id = vocabulary.end_id if vocabulary else None
     profile = _profile(settings, folder, options, guide_end_id)
+    _check_names(options)
     keywords = _to_bindings(options)
     if vocabulary:
         keywords["guided_decoding_config"] = tle.GuidedDecodingConfig(
@@ -90,6 +91,14 @@ def _plain_options(
             "`--use_paged_context_fmha enable`; build it again, or turn them off"
         )
     return options
+
+
+def _check_names(options: dict[str, Any]) -> None:
+    """The bindings would answer with all their signatures, and not say which name is wrong."""
+    defaults = tle.ExecutorConfig()
+    for name in options:
+        if not hasattr(defaults, name):
+            raise SetupError(f"trtllm.{name} is not an option of the C++ Executor's ExecutorConfig")
 
 
 def _to_bindings(options: dict[str, Any]) -> dict[str, Any]:

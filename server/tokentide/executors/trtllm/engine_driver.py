@@ -14,7 +14,7 @@ from tokentide.executors.trtllm import driver
 from tokentide.executors.trtllm.engine_config import configure
 from tokentide.executors.trtllm.engine_folder import EngineFolder
 from tokentide.executors.trtllm.installation import Installation
-from tokentide.executors.trtllm.messages import EngineMetrics, Job, Ticket, Update
+from tokentide.executors.trtllm.messages import Job, Ticket, Update
 from tokentide.settings import Placement, Settings
 
 _AWAIT = timedelta(milliseconds=250)
@@ -153,7 +153,7 @@ def _update(running: _Running, result: Any) -> Update:
         start = seen if len(logprobs) >= running.tokens_seen else 0
         update.logprobs = logprobs[start : start + len(tokens)]
     if not seen:
-        update.metrics = _metrics(result)
+        update.metrics = driver.engine_metrics(result.request_perf_metrics)
     if result.is_final:
         update.reason = "stop" if result.finish_reasons[0] in _STOPS else "length"
         if running.request.context_only and (params := result.context_phase_params):
@@ -171,22 +171,11 @@ def _update(running: _Running, result: Any) -> Update:
 
 def _beam_updates(running: _Running, result: Any) -> list[Update]:
     updates = driver.beam_updates(running.job_id, running.request, result.output_token_ids)
-    updates[0].metrics = _metrics(result)
+    updates[0].metrics = driver.engine_metrics(result.request_perf_metrics)
     if running.request.logprobs:
         for update, logprobs in zip(updates, result.log_probs, strict=False):
             update.logprobs = logprobs
     return updates
-
-
-def _metrics(result: Any) -> EngineMetrics | None:
-    if (metrics := result.request_perf_metrics) is None:
-        return None
-    queued = metrics.timing_metrics.first_scheduled_time - metrics.timing_metrics.arrival_time
-    return EngineMetrics(
-        queued_ns=max(int(queued.total_seconds() * 1e9), 0),
-        reused_blocks=metrics.kv_cache_metrics.num_reused_blocks,
-        new_blocks=metrics.kv_cache_metrics.num_new_allocated_blocks,
-    )
 
 
 def _to_request(job: Job, vocab_size: int) -> Any:

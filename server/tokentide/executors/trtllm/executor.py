@@ -1,10 +1,8 @@
 """The Executor protocol on TensorRT-LLM, for engine folders and checkpoints alike."""
 
-import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
 
 from msgspec import structs
 
@@ -18,7 +16,7 @@ from tokentide.errors import (
 )
 from tokentide.executors.response_queue import ResponseQueue
 from tokentide.executors.trtllm.handoff import HeldBlocks, collectors, in_role
-from tokentide.executors.trtllm.messages import Died, NewStats, Ready, Ticket, Updates
+from tokentide.executors.trtllm.messages import Died, NewStats, Ready, Updates
 from tokentide.executors.trtllm.process import WorkerProcess
 from tokentide.executors.trtllm.refusals import check_request
 from tokentide.executors.trtllm.streams import Streams
@@ -30,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.05
 _SHUTDOWN_PATIENCE_S = 10.0
+_STUCK_S = 1.0
 
 
 class TrtllmExecutor:
@@ -44,6 +43,7 @@ class TrtllmExecutor:
         self._profile = in_role(ready.profile, placement)
         self._stats = ready.stats
         self._health = Health("ready")
+        self._progress_at = time.monotonic()
         self._responses = ResponseQueue()
         self._lock = threading.Lock()
         self._streams = Streams(self._profile, self._worker.send, settings.handoff_timeout_s)
@@ -72,15 +72,23 @@ class TrtllmExecutor:
         return self._responses.take(timeout_s)
 
     def cancel(self, request_id: int) -> None:
-        with self._changing() as streams:
-            self._responses.put(streams.end(request_id, "cancelled"))
+        with self._lock:
+            self._responses.put(self._streams.end(request_id, "cancelled"))
 
     def stats(self) -> Stats:
-        if active := len(self._streams):
-            return structs.replace(self._stats, active_requests=active)
+        transfers = self._streams.transfers
+        stats = structs.replace(
+            self._stats,
+            active_requests=len(self._streams),
+            kv_transfers=transfers.kv_transfers,
+            kv_transfer_bytes=transfers.kv_transfer_bytes,
+            kv_transfer_s=transfers.kv_transfer_s,
+        )
+        if stats.active_requests:
+            return stats
         # An idle engine reports nothing, so its last step would stand for ever.
         return structs.replace(
-            self._stats,
+            stats,
             scheduled_requests=0,
             context_requests=0,
             generation_requests=0,
@@ -96,11 +104,10 @@ class TrtllmExecutor:
         self._responses.close()
         self._thread.join()
 
-    def discard(self, ticket: Ticket) -> bool:
+    def discard(self, held: HeldBlocks) -> None:
         with self._lock:
-            if self._health.ready:
-                self._streams.discard(ticket)
-            return self._health.ready
+            if self._health.ready and held.claim():
+                self._streams.discard(held)
 
     def _await_ready(self) -> Ready:
         while not isinstance(event := self._worker.receive(_TICK_S), Ready):
@@ -108,15 +115,15 @@ class TrtllmExecutor:
                 raise SetupError(event.cause)
         return event
 
-    def _claim(self, handoff: Handoff) -> Ticket:
+    def _claim(self, handoff: Handoff) -> HeldBlocks:
         held = handoff.state
         if not isinstance(held, HeldBlocks) or held.kv_layout != self.info.kv_layout:
             raise InvalidRequestError("the hand-off comes from another model or KV layout")
-        if (ticket := held.take()) is None:
+        if not (held.wanted and held.claim()):
             raise UnavailableError(
                 "the hand-off's KV blocks are gone: they were used, released or lost"
             )
-        return ticket
+        return held
 
     def _run(self) -> None:
         try:
@@ -126,7 +133,9 @@ class TrtllmExecutor:
             cause = f"{type(error).__name__}: {error}"
         if cause:
             self._end(cause, EngineError(f"the engine failed: {cause}"))
-        self._worker.stop(0 if cause else _SHUTDOWN_PATIENCE_S)
+        # The library's own shutdown waits for the step, so a stuck engine is just killed.
+        is_stuck = time.monotonic() - self._progress_at > _STUCK_S
+        self._worker.stop(0 if cause or is_stuck else _SHUTDOWN_PATIENCE_S)
 
     def _relay(self) -> str | None:
         """Runs until shutdown, or returns why the engine failed."""
@@ -137,24 +146,26 @@ class TrtllmExecutor:
                 return event.cause
             if isinstance(event, NewStats):
                 self._stats = event.stats
-            with self._changing() as streams:
-                if isinstance(event, Updates):
-                    self._responses.put(streams.apply(event.updates))
-                if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + _TICK_S
-                    self._responses.put(streams.expire())
+            elif isinstance(event, Updates):
+                with self._lock:
+                    self._responses.put(self._streams.apply(event.updates))
+            now = time.monotonic()
+            if event or (not self._streams and self._health.ready):
+                self._progress_at = now
+            if now >= next_tick:
+                next_tick = now + _TICK_S
+                self._tick()
         return None
+
+    def _tick(self) -> None:
+        with self._lock:
+            self._responses.put(self._streams.expire())
+            unwanted = self._streams.holdings.unwanted()
+        for held in unwanted:
+            held.release()
 
     def _end(self, cause: str, error: TokentideError) -> None:
         with self._lock:
             if self._health.ready:
                 self._health = Health("dead", cause)
                 self._responses.put(self._streams.fail_all(error))
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[Streams]:
-        with self._lock:
-            yield self._streams
-            unwanted, self._streams.unwanted = self._streams.unwanted, []
-        for held in unwanted:  # Releasing takes another executor's lock.
-            held.release()

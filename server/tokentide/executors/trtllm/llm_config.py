@@ -20,8 +20,8 @@ from tokentide.text.loading import tokenizer_folder
 _DEFAULT_BATCH_SIZE = 2048
 _DEFAULT_NUM_TOKENS = 8192
 # While one request wants log-probabilities, TRTLLMSampler copies a table of max_batch_size by
-# max_seq_len of them into Python lists at every step. Above this size, all streams would stall.
-_LARGEST_LOGPROB_TABLE = 1 << 20
+# max_seq_len of them from the GPU at every step. Above this size (64 MB), all streams would stall.
+_LARGEST_LOGPROB_TABLE = 1 << 24
 
 
 def configure(
@@ -125,13 +125,24 @@ def _profile(
     return Profile(
         info=info,
         cpp_decoder=cpp_decoder,
-        samples=not (speculative and is_1_2),
         only_beam_width=beam_width,
         phrases_in_beams=False,
         bad_phrases=_can_ban_phrases(),
         logprobs_cross_handoff=not is_1_2,
+        drops_held_blocks=True,
+        remedies=_remedies(cpp_decoder and beam_width == 1),
         guide_end_id=guide_end_id,
     )
+
+
+def _remedies(has_logprob_table: bool) -> dict[Feature, str]:
+    remedies = {Feature.BEAMS: "set max_beam_width to the width that all requests will have"}
+    if has_logprob_table:
+        remedies[Feature.LOGPROBS] = (
+            f"set max_batch_size and max_seq_len so that their product is at most "
+            f"{_LARGEST_LOGPROB_TABLE}"
+        )
+    return remedies
 
 
 def _sampler_features(options: dict[str, Any], is_1_2: bool, cpp_decoder: bool) -> set[Feature]:

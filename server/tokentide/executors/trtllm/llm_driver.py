@@ -6,6 +6,7 @@ import pickle
 import threading
 from typing import Any
 
+from msgspec import structs
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import DisaggregatedParams, GuidedDecodingParams, RequestError
 
@@ -69,8 +70,7 @@ class LlmDriver:
                 disaggregated_params=_to_disaggregated_params(job),
             )
         except Exception as error:
-            if self._is_one_requests(error):
-                self._publish(driver.refusal(job_id, error))
+            self._report(job_id, error, refused=isinstance(error, RequestError | ValueError))
             return
         task = self._loop.create_task(self._follow(job_id, request, result))
         self._running[job_id] = result, task, request.context_only
@@ -94,26 +94,35 @@ class LlmDriver:
                 if request.beam_width == 1:
                     update = _update(job_id, request, result, seen)
                     if not seen:
-                        reused_blocks = result.cached_tokens // self._block_tokens
-                        update.metrics = EngineMetrics(reused_blocks=reused_blocks)
+                        update.metrics = self._metrics(result)
                     seen += len(update.token_ids)
                     self._publish(update)
                 elif result.finished:
                     beams = [list(output.token_ids) for output in result.outputs]
                     self._publish(*driver.beam_updates(job_id, request, beams))
         except Exception as error:
-            if self._is_one_requests(error):
-                self._publish(driver.engine_failure(job_id, str(error)))
+            # One that was raised over a response leaves the request running.
+            if self._report(job_id, error) and not isinstance(error, RequestError):
+                self._abort(job_id)
         finally:
             self._running.pop(job_id, None)
 
-    def _is_one_requests(self, error: Exception) -> bool:
-        """Otherwise it is a background error, which surfaces in whichever call comes next."""
-        is_healthy = getattr(self._llm, "_check_health", lambda: True)
-        if isinstance(error, RequestError | ValueError) and is_healthy():
-            return True
-        self._listener.failed(driver.describe(error))
-        return False
+    def _metrics(self, result: Any) -> EngineMetrics:
+        metrics = driver.engine_metrics(result.outputs[0].request_perf_metrics)
+        return structs.replace(metrics, reused_blocks=result.cached_tokens // self._block_tokens)
+
+    def _report(self, job_id: int, error: Exception, refused: bool = False) -> bool:
+        """False for a background error: it surfaces in whichever call comes next, after the
+        library has shut itself down. Where it does not tell, the worker's probe finds out.
+        """
+        if not getattr(self._llm, "_check_health", lambda: True)():
+            self._listener.failed(driver.describe(error))
+            return False
+        if refused:
+            self._publish(driver.refusal(job_id, error))
+        else:
+            self._publish(driver.engine_failure(job_id, driver.describe(error)))
+        return True
 
     def _publish(self, *updates: Update) -> None:
         # The tasks that one engine step woke all run before the flush.
@@ -182,6 +191,7 @@ def _to_sampling_params(job: Job, vocab_size: int) -> Any:
         logprobs=max(request.top_logprobs, 1) if request.logprobs else None,  # 0 may mean none.
         guided_decoding=request.guide and _to_guided_params(request.guide),
         detokenize=False,
+        return_perf_metrics=job.ticket is not None,  # For the transfer's size and time.
         **keywords,
     )
     if phrases := tuple(bad for bad in request.bad_sequences if len(bad) > 1):

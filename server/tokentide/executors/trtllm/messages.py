@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokentide.capabilities import ExecutorInfo
+from tokentide.capabilities import ExecutorInfo, Feature
 from tokentide.request import Request, TokenIds
 from tokentide.results import Stats, TopLogprobs
 from tokentide.settings import Placement, Settings
@@ -25,6 +25,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     bad_phrases: bool = True
     """A bad word may have several tokens."""
     logprobs_cross_handoff: bool = False
+    drops_held_blocks: bool = False
+    """The engine frees a context request's KV blocks by itself once its timeout has passed."""
+    remedies: dict[Feature, str] = {}
+    """How the operator can turn on a feature that this configuration lacks."""
     guide_end_id: int | None = None
     """The token with which the grammar backend ends a guided reply."""
 
@@ -58,6 +62,8 @@ class EngineMetrics(Struct, frozen=True, kw_only=True):
     queued_ns: int = 0
     reused_blocks: int = 0
     new_blocks: int = 0
+    transfer_bytes: int = 0
+    transfer_s: float = 0.0
 
 
 class Update(Struct, array_like=True, gc=False):

@@ -24,8 +24,13 @@ _CHANGE_LOGITS = {
 
 def check_request(request: Request, profile: Profile) -> None:
     """Raise `InvalidRequestError` unless every part of the request can be honoured."""
-    profile.info.check(request)
     where = f"on the {profile.info.name}"
+    for feature in features_used(request):
+        if feature not in profile.info.features and (remedy := profile.remedies.get(feature)):
+            raise InvalidRequestError(
+                f"{feature.value} is not supported {where} unless you {remedy}"
+            )
+    profile.info.check(request)
     _check_sampling(request, profile, where)
     _check_beams(request, profile, where)
     for first, second in _conflicts(request, profile):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from tokentide.errors import EngineError, InvalidRequestError, OverloadedError, TokentideError
-from tokentide.executors.trtllm.handoff import HeldBlocks
+from tokentide.executors.trtllm.handoff import HeldBlocks, Holdings
 from tokentide.executors.trtllm.messages import (
     Abort,
     Command,
@@ -15,12 +15,11 @@ from tokentide.executors.trtllm.messages import (
     Job,
     Profile,
     Start,
-    Ticket,
     Update,
 )
 from tokentide.executors.trtllm.sequence import Sequence
 from tokentide.request import Handoff, Request
-from tokentide.results import FinishReason, RequestMetrics, Response
+from tokentide.results import FinishReason, RequestMetrics, Response, Stats
 
 _ERRORS: dict[str, type[TokentideError]] = {
     "invalid": InvalidRequestError,
@@ -62,20 +61,20 @@ class Streams:
         self._profile = profile
         self._send = send
         self._handoff_timeout_s = handoff_timeout_s
+        self.holdings = Holdings(profile, handoff_timeout_s)
         self._request_ids = itertools.count(1)
         self._job_ids = itertools.count(1)
         self._open: dict[int, _Stream] = {}
         self._jobs: dict[int, list[Sequence]] = {}
         # Aborted before its first token, such a job would never fetch its KV blocks.
-        self._fetching: set[int] = set()
-        self._held: dict[int, HeldBlocks] = {}
-        self.unwanted: list[HeldBlocks] = []
-        """For the caller to release, once it holds no lock."""
+        self._fetching: dict[int, HeldBlocks] = {}
+        self.transfers = Stats()
+        """The engine's own statistics do not count them."""
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, request: Request, ticket: Ticket | None) -> int:
+    def open(self, request: Request, held: HeldBlocks | None) -> int:
         end_ids = request.end_ids
         if request.guide and self._profile.guide_end_id is not None:
             end_ids = (self._profile.guide_end_id, *end_ids)
@@ -83,18 +82,22 @@ class Streams:
         request_id = next(self._request_ids)
         limit = self._profile.info.token_limit(request)
         sequences = [
-            Sequence(request_id, index, request, limit, ticket)
+            Sequence(request_id, index, request, limit, held.ticket if held else None)
             for index in range(request.num_sequences)
         ]
         self._open[request_id] = _Stream(request, sequences)
         for group in [sequences] if request.beam_width > 1 else [[s] for s in sequences]:
             self._start(group)
+        if held:
+            self._fetching[sequences[0].job_id] = held
         return request_id
 
-    def discard(self, ticket: Ticket) -> None:
+    def discard(self, held: HeldBlocks) -> None:
         # The first of the two tokens is the one that the context engine drew.
-        job = Job(request=Request(prompt_ids=ticket.prompt_ids, max_tokens=2), ticket=ticket)
-        self._send(Start(next(self._job_ids), job))
+        request = Request(prompt_ids=held.ticket.prompt_ids, max_tokens=2)
+        job_id = next(self._job_ids)
+        self._fetching[job_id] = held
+        self._send(Start(job_id, Job(request=request, ticket=held.ticket)))
 
     def apply(self, updates: list[Update]) -> list[Response]:
         now_ns = time.monotonic_ns()
@@ -103,12 +106,10 @@ class Streams:
             job_id = update.job_id
             sequences = self._jobs.get(job_id)
             if job_id in self._fetching:
-                self._fetching.remove(job_id)
-                if sequences is None:
-                    self._send(Abort(job_id))
+                self._fetched(update)
             if sequences is None:
                 if update.ticket:
-                    self.unwanted.append(self._hold(update.ticket))
+                    self.holdings.hold(update.ticket, None)
             elif failure := update.failure:
                 error = _ERRORS[failure.kind](failure.message)
                 responses.append(self._fail(sequences[0].request_id, error))
@@ -117,8 +118,7 @@ class Streams:
         return responses
 
     def end(self, request_id: int, reason: FinishReason) -> list[Response]:
-        if held := self._held.pop(request_id, None):
-            self.unwanted.append(held)
+        self.holdings.give_up(request_id)
         if request_id not in self._open:
             return []
         stream = self._close(request_id)
@@ -132,18 +132,43 @@ class Streams:
         return responses
 
     def expire(self) -> list[Response]:
-        now = time.monotonic()
-        for request_id, held in list(self._held.items()):
-            if held.taken or held.expires_at < now:
-                self.unwanted.append(self._held.pop(request_id))
-        late = [i for i, s in self._open.items() if s.deadline_ns and s.deadline_ns < now * 1e9]
-        return [response for request_id in late for response in self.end(request_id, "timeout")]
+        now_ns = time.monotonic_ns()
+        late = [i for i, s in self._open.items() if s.deadline_ns and s.deadline_ns < now_ns]
+        responses = [
+            response for request_id in late for response in self.end(request_id, "timeout")
+        ]
+        for job_id, held in list(self._fetching.items()):
+            gone, wanted = held.gone, held.wanted
+            if (gone or not wanted) and (sequences := self._jobs.get(job_id)):
+                responses.append(self._fail(sequences[0].request_id, self._not_fetched(wanted)))
+            if gone:
+                del self._fetching[job_id]
+                self._send(Abort(job_id))
+        return responses
 
     def fail_all(self, error: TokentideError) -> list[Response]:
-        for held in self._held.values():
-            held.take()  # The blocks are gone, and a fetch would wait for them in vain.
-        self._held.clear()
+        self.holdings.lose_all()
         return [self._fail(request_id, error) for request_id in list(self._open)]
+
+    def _fetched(self, update: Update) -> None:
+        del self._fetching[update.job_id]
+        if update.job_id not in self._jobs:
+            self._send(Abort(update.job_id))
+        if not update.failure:
+            metrics, total = update.metrics or EngineMetrics(), self.transfers
+            self.transfers = Stats(
+                kv_transfers=total.kv_transfers + 1,
+                kv_transfer_bytes=total.kv_transfer_bytes + metrics.transfer_bytes,
+                kv_transfer_s=total.kv_transfer_s + metrics.transfer_s,
+            )
+
+    def _not_fetched(self, in_time: bool) -> TokentideError:
+        if in_time:
+            return EngineError("the context executor ended before its KV blocks were fetched")
+        return OverloadedError(
+            "the generation executor had no room for the prefilled prompt within "
+            f"handoff_timeout_s ({self._handoff_timeout_s:g} s)"
+        )
 
     def _advance(self, sequences: list[Sequence], update: Update, now_ns: int) -> Response | None:
         sequence = sequences[update.beam]
@@ -157,11 +182,10 @@ class Streams:
                 stream.first_token_ns = now_ns
                 response.metrics = stream.metrics()
         if update.ticket:
-            held = self._hold(update.ticket)
             if sequence.finished:
-                self.unwanted.append(held)
+                self.holdings.hold(update.ticket, None)
             else:
-                self._held[sequence.request_id] = held
+                held = self.holdings.hold(update.ticket, sequence.request_id)
                 response.handoff = Handoff(update.ticket.first_token, held)
                 sequence.finished = True
         if sequence.finished or sequence.needs_job:
@@ -182,8 +206,6 @@ class Streams:
         for sequence in sequences:
             sequence.job_id, sequence.needs_job = job_id, False
         self._jobs[job_id] = sequences
-        if job.ticket:
-            self._fetching.add(job_id)
         self._send(Start(job_id, job))
 
     def _drop_job(self, job_id: int, abort: bool) -> None:
@@ -199,6 +221,3 @@ class Streams:
     def _fail(self, request_id: int, error: TokentideError) -> Response:
         metrics = self._close(request_id).metrics()
         return Response(request_id, [], final=True, error=error, metrics=metrics)
-
-    def _hold(self, ticket: Ticket) -> HeldBlocks:
-        return HeldBlocks(ticket, self._profile.info.kv_layout, self._handoff_timeout_s)

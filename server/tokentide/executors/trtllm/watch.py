@@ -57,11 +57,14 @@ class Watch:
     def warm_up(self) -> Profile:
         """Prove that the engine generates, and correct its profile by what that shows."""
         profile, info = self._driver.profile, self._driver.profile.info
-        features = info.features
-        self._generate(Sampling(), 1)
-        if Feature.SEED in features and not profile.cpp_decoder:
-            length = min(4, info.max_seq_len - 1)
-            if self._generate(_SEEDED, length) != self._generate(_SEEDED, length):
+        features, samples = info.features, profile.samples
+        length = min(4, info.max_seq_len - 1)
+        greedy = self._generate(Sampling(), length)
+        # Whether TorchSampler and speculation honour these depends on version and options.
+        if not profile.cpp_decoder and profile.only_beam_width == 1:
+            seeded = self._generate(_SEEDED, length)
+            samples = seeded != greedy
+            if self._generate(_SEEDED, length) != seeded:
                 features -= {Feature.SEED}
         deadline = time.monotonic() + _FIRST_STATS_S
         while (self._take_stats() or not self.stats.iteration) and time.monotonic() < deadline:
@@ -76,7 +79,7 @@ class Watch:
             max_seq_len=max_seq_len,
             max_prompt_len=min(info.max_prompt_len, max_seq_len - 1),
         )
-        return structs.replace(profile, info=info)
+        return structs.replace(profile, info=info, samples=samples)
 
     def report_stats(self, report: Callable[[Stats], None], stopping: threading.Event) -> None:
         """Needs a thread of its own, because asking for statistics blocks."""
@@ -100,8 +103,7 @@ class Watch:
                 self._suspect |= bool(failures)
             if self._wants_probe():
                 self._suspect, self._news_at = False, time.monotonic()
-                self._driver.abort(probe_id)
-                probe_id = self._start(Sampling(), 1)
+                probe_id = self._probe(probe_id)
         return None
 
     def _wants_probe(self) -> bool:
@@ -125,6 +127,10 @@ class Watch:
             self.stats = fold(self.stats, records)
         return bool(records)
 
+    def _probe(self, earlier_id: int) -> int:
+        self._driver.abort(earlier_id)
+        return self._start(Sampling(), 1)
+
     def _start(self, sampling: Sampling, max_tokens: int) -> int:
         width = self._driver.profile.only_beam_width or 1
         request = Request(
@@ -135,12 +141,17 @@ class Watch:
         return job_id
 
     def _generate(self, sampling: Sampling, max_tokens: int) -> list[int]:
-        self._start(sampling, max_tokens)
+        job_id, probe_id = self._start(sampling, max_tokens), 0
         tokens = []
         while True:
-            update = self._own_updates.get()
+            try:
+                update = self._own_updates.get(timeout=_SILENCE_S)
+            except queue.Empty:
+                probe_id = self._probe(probe_id)
+                continue
             if update.failure:
                 raise SetupError(f"the engine loaded but cannot generate: {update.failure.message}")
-            tokens += update.token_ids
-            if update.last:
-                return tokens
+            if update.job_id == job_id:
+                tokens += update.token_ids
+                if update.last:
+                    return tokens
