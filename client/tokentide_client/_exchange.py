@@ -114,7 +114,7 @@ class Exchange:
             self._retries += 1
             self._route.timers.call_later(backoff_s * random.uniform(0.5, 1), self._send)
         elif isinstance(error, InvalidRequestError):
-            self._end(InvalidRequestError(in_option_names(str(error))))
+            self._end(InvalidRequestError(in_option_names(str(error), self._inputs)))
         else:
             self._end(error)
 

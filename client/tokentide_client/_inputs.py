@@ -143,12 +143,18 @@ _OPTION_NAMES = {tensor: option for option, (tensor, _) in _PLAIN.items()} | {
     "logit_bias_ids": "logit_bias",
     "logit_bias_weights": "logit_bias",
 }
+_GUIDE_TYPES = {"json": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}
 
 
-def in_option_names(message: str) -> str:
+def in_option_names(message: str, inputs: Tensors) -> str:
     """A server's refusal names tensors. What it quotes, further on, stays as it is."""
+    names = _OPTION_NAMES
+    if "guided_decoding_guide_type" in inputs:
+        kind = inputs["guided_decoding_guide_type"].item().decode()
+        option = next((name for name, it in _GUIDE_TYPES.items() if it == kind), "json")
+        names = names | {"guided_decoding_guide": option}
     claim, *rest = re.split(r"(, got |: )", message.replace(" (text_input)", "", 1), maxsplit=1)
-    claim = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), claim)
+    claim = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), claim)
     return "".join([claim, *rest])
 
 
@@ -230,9 +236,8 @@ def _guide(options: Mapping[str, Any]) -> Tensors:
     name, guide = given[0], options[given[0]]
     if name == "json" and guide is True:
         return {"guided_decoding_guide_type": _text(name, "json")}
-    kind = {"json": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}[name]
     encode = _json if name == "json" and isinstance(guide, Mapping) else _text
     return {
-        "guided_decoding_guide_type": _text(name, kind),
+        "guided_decoding_guide_type": _text(name, _GUIDE_TYPES[name]),
         "guided_decoding_guide": encode(name, guide),
     }

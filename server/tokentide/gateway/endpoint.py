@@ -51,8 +51,8 @@ class Route:
     """Routes with a body are POST, the others GET."""
     response: Any = None
     event: Any = None
-    names: Mapping[str, str] = field(default_factory=dict)
-    """This route's names for the client's options, where they differ."""
+    names: Callable[..., Mapping[str, str]] = lambda *arguments: {}
+    """Takes the body, and gives its names for the client's options where they differ."""
 
     @property
     def method(self) -> str:
@@ -90,14 +90,18 @@ class Endpoint:
             answer = await self._route.handler(self._upstream, *arguments)
             if isinstance(answer.content, AsyncGenerator):
                 async with contextlib.aclosing(answer.content) as events:
-                    await self._send_events(send, events, answer.headers)
+                    await self._send_events(send, events, answer.headers, arguments)
             else:
                 await _send_json(send, 200, answer.content, answer.headers)
         except (ApiError, ClientError) as error:
-            await send_error(scope, send, self._as_api_error(error))
+            await send_error(scope, send, self._as_api_error(error, arguments))
 
     async def _send_events(
-        self, send: Send, events: AsyncGenerator[bytes, None], headers: Mapping[str, str]
+        self,
+        send: Send,
+        events: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str],
+        arguments: list[Any],
     ) -> None:
         first = await anext(events)  # An error up to here is still a status.
         await _start(send, 200, {**_STREAM_HEADERS, **headers})
@@ -108,11 +112,14 @@ class Endpoint:
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except (ApiError, ClientError) as error:
-            last = event(dialect_of(self._route.path).render(self._as_api_error(error))[1])
+            failure = self._as_api_error(error, arguments)
+            last = event(dialect_of(self._route.path).render(failure)[1])
         await send({"type": "http.response.body", "body": last})
 
-    def _as_api_error(self, error: ApiError | ClientError) -> ApiError:
-        return error if isinstance(error, ApiError) else from_client_error(error, self._route.names)
+    def _as_api_error(self, error: ApiError | ClientError, arguments: list[Any]) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        return from_client_error(error, self._route.names(*arguments))
 
 
 async def send_error(scope: Scope, send: Send, error: ApiError) -> None:

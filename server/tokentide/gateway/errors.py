@@ -16,6 +16,7 @@ class Fault(Enum):
 
     MALFORMED = (400, "invalid_request_error", "invalid_json", 400, "validation")
     INVALID = (400, "invalid_request_error", None, 422, "validation")
+    TOO_LONG = (400, "invalid_request_error", "context_length_exceeded", 422, "validation")
     UNAUTHORIZED = (401, "invalid_request_error", "invalid_api_key", 401, "unauthorized")
     UNKNOWN_ROUTE = (404, "invalid_request_error", "unknown_url", 404, "not_found")
     UNKNOWN_MODEL = (404, "invalid_request_error", "model_not_found", 404, "not_found")
@@ -66,6 +67,8 @@ def from_client_error(error: tokentide_client.ClientError, names: Mapping[str, s
     claim = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), claim)
     params = {*tokentide_client.Options.__annotations__, *names.values(), "prompt", "messages"}
     param = next((word for word in re.findall(r"\w+", claim) if word in params), None)
+    if re.search(r"\bcontext\b", claim):  # Frameworks look for this code, and shorten the history.
+        fault = Fault.TOO_LONG
     return ApiError(fault, "".join([claim, *quoted]), param)
 
 

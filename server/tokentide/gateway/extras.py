@@ -15,7 +15,6 @@ Positive = Annotated[int, Meta(ge=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 
-EXTRA_NAMES = {"time_limit_ms": "timeout_ms"}
 _GUIDE_OPTIONS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
 
 
@@ -33,6 +32,11 @@ class Extras(Struct, kw_only=True, forbid_unknown_fields=True):
     skip_special_tokens: bool | None = None
     guided_decoding_guide_type: GuideKind | None = None
     guided_decoding_guide: str | dict[str, Any] | None = None
+
+    def extra_names(self, guide_param: str) -> dict[str, str]:
+        """This request's names for the options of `extra_options`, where they differ."""
+        name = "guided_decoding_guide" if self.guided_decoding_guide_type else guide_param
+        return dict.fromkeys(_GUIDE_OPTIONS.values(), name) | {"time_limit_ms": "timeout_ms"}
 
     def extra_options(self, guide: dict[str, Any], guide_param: str) -> dict[str, Any]:
         """Client options. `guide` is the one that the API's own `guide_param` gave, if any."""

@@ -111,6 +111,12 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     best_of: Positive | None = None
     suffix: str = ""
 
+    def names(self) -> dict[str, str]:
+        names = {"top_logprobs": "logprobs", "prompt_logprobs": "echo"}
+        if (self.best_of or 0) > self.n:
+            names["n"] = "best_of"
+        return names | self.extra_names("response_format")
+
 
 class ContentPart(Struct):
     type: str
@@ -180,6 +186,13 @@ class ChatRequest(GenerationRequest, kw_only=True):
     store: bool = False
     service_tier: Literal["auto", "default"] = "auto"
     modalities: list[Literal["text"]] | None = None
+
+    def names(self) -> dict[str, str]:
+        names = {"prompt": "messages"}
+        if self.max_completion_tokens:
+            names["max_tokens"] = "max_completion_tokens"
+        forced = self.tool_choice not in ("auto", "none")
+        return names | self.extra_names("tools" if forced else "response_format")
 
     def check(self) -> None:
         if self.store:

@@ -1,7 +1,6 @@
 """OpenAI's routes."""
 
 from tokentide.gateway.endpoint import Route
-from tokentide.gateway.extras import EXTRA_NAMES
 from tokentide.gateway.openai.chat import create_chat_completion
 from tokentide.gateway.openai.completions import create_completion
 from tokentide.gateway.openai.models import list_models, retrieve_model
@@ -29,7 +28,7 @@ ROUTES = (
         request=CompletionRequest,
         response=Completion,
         event=Completion,
-        names=EXTRA_NAMES | {"top_logprobs": "logprobs", "prompt_logprobs": "echo"},
+        names=CompletionRequest.names,
     ),
     Route(
         path="/v1/chat/completions",
@@ -38,6 +37,6 @@ ROUTES = (
         request=ChatRequest,
         response=ChatCompletion,
         event=ChatCompletionChunk,
-        names=EXTRA_NAMES,
+        names=ChatRequest.names,
     ),
 )

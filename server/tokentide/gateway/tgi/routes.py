@@ -3,7 +3,6 @@
 from tokentide import __version__
 from tokentide.gateway.endpoint import Answer, Route
 from tokentide.gateway.errors import ApiError, Fault, invalid
-from tokentide.gateway.extras import EXTRA_NAMES
 from tokentide.gateway.tgi import generation
 from tokentide.gateway.tgi.generation import Generation
 from tokentide.gateway.tgi.schema import (
@@ -16,14 +15,18 @@ from tokentide.gateway.tgi.schema import (
 )
 from tokentide.gateway.upstream import Upstream
 
-_NAMES = EXTRA_NAMES | {
+_NAMES = {
+    "prompt": "inputs",
     "max_tokens": "max_new_tokens",
     "n": "best_of",
     "top_logprobs": "top_n_tokens",
     "prompt_logprobs": "decoder_input_details",
     "truncate_prompt_tokens": "truncate",
-    "guided_decoding_guide": "grammar",
 }
+
+
+def _names(request: GenerateRequest) -> dict[str, str]:
+    return _NAMES | request.parameters.extra_names("grammar")
 
 
 async def generate_either(upstream: Upstream, request: GenerateRequest) -> Answer:
@@ -84,7 +87,7 @@ ROUTES = (
         request=GenerateRequest,
         response=list[GenerateResponse],
         event=StreamResponse,
-        names=_NAMES,
+        names=_names,
     ),
     Route(
         path="/generate",
@@ -92,7 +95,7 @@ ROUTES = (
         handler=generate,
         request=GenerateRequest,
         response=GenerateResponse,
-        names=_NAMES,
+        names=_names,
     ),
     Route(
         path="/generate_stream",
@@ -100,7 +103,7 @@ ROUTES = (
         handler=generate_stream,
         request=GenerateRequest,
         event=StreamResponse,
-        names=_NAMES,
+        names=_names,
     ),
     Route(
         path="/tokenize",
@@ -108,7 +111,7 @@ ROUTES = (
         handler=tokenize,
         request=GenerateRequest,
         response=list[SimpleToken],
-        names=_NAMES,
+        names=_names,
     ),
     Route(path="/info", summary="The model and its limits", handler=info, response=Info),
     Route(path="/health", summary="200 if ready, else 503", handler=health, response=Healthy),

@@ -1,0 +1,143 @@
+"""Calls that a model makes by itself, and what the template is told of tools."""
+
+import json
+from itertools import pairwise
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.client.parrot import user
+from tokentide.gateway.openai.tool_parsers import AutoParser, CallPiece, ForcedParser
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+WEATHER = {"name": "weather", "parameters": PARAMETERS}
+OSLO, LIMA = {"days": 2, "city": "Oslo"}, {"city": 'Li"}</tool_call>ma 🦩'}
+
+
+def hermes(arguments, name="weather"):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def llama(arguments):
+    return json.dumps({"name": "weather", "parameters": arguments})
+
+
+# A reply, the text that is left of it (None for all), and the arguments of its calls.
+REPLIES = [
+    (hermes(OSLO), "", [OSLO]),
+    (f"Let me look.\n{hermes(OSLO)}\n{hermes(LIMA)}\n", "Let me look.", [OSLO, LIMA]),
+    (hermes(OSLO).removesuffix("</tool_call>"), "", [OSLO]),
+    (llama(OSLO), "", [OSLO]),
+    (f"<|python_tag|>{llama(OSLO)}; {llama(LIMA)}", "", [OSLO, LIMA]),
+    ("If a <b, then <tool> is fine. ", None, []),
+    ('{"name": "Ada", "born": 1815}', None, []),
+    (hermes(OSLO, name="unknown"), None, []),
+    ('<tool_call>{"name": "weather", "argu', None, []),
+    ("<tool_call>{not JSON}</tool_call>", None, []),
+]
+
+
+def answer(api, reply, function=WEATHER, **options):
+    """The text, the calls' arguments and the reason. Streaming must not change them."""
+    tools = [{"type": "function", "function": function}]
+    request = {"model": "tgi", "messages": user(reply), "tools": tools, **options}
+    whole = api.chat.completions.create(**request).choices[0]
+    with api.chat.completions.stream(**request) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices[0]
+    results = []
+    for choice in (whole, streamed):
+        calls = choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls)
+        arguments = [json.loads(call.function.arguments) for call in calls]
+        results.append((choice.message.content or "", arguments, choice.finish_reason))
+    assert results[0] == results[1]
+    return results[0]
+
+
+@pytest.mark.parametrize(("reply", "text", "calls"), REPLIES)
+def test_auto(parrot_api, reply, text, calls):
+    reason = "tool_calls" if calls else "stop"
+    assert answer(parrot_api, reply) == (reply if text is None else text, calls, reason)
+
+
+def test_none_and_one_call_at_a_time(parrot_api):
+    reply = hermes(OSLO) + hermes(LIMA)
+    assert answer(parrot_api, reply, tool_choice="none") == (reply, [], "stop")
+    assert answer(parrot_api, reply, parallel_tool_calls=False) == ("", [OSLO], "tool_calls")
+
+
+def test_a_strict_function_gets_only_calls_that_fit(parrot_api):
+    strict = WEATHER | {"strict": True}
+    assert answer(parrot_api, hermes(OSLO) + hermes(LIMA), strict)[1] == [OSLO, LIMA]
+    for arguments in ({"city": 5}, {"days": 2}, {"city": "Oslo", "other": 1}):
+        assert answer(parrot_api, hermes(arguments), strict) == (hermes(arguments), [], "stop")
+    broken = strict | {"parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}
+    with pytest.raises(openai.BadRequestError) as caught:
+        answer(parrot_api, "Hi", broken)
+    assert caught.value.param == "tools[0].function.parameters"
+
+
+def test_calls_and_results_go_back_to_the_template(parrot_api):
+    tools = [{"type": "function", "function": WEATHER}]
+    request = {"model": "tgi", "tools": tools}
+    messages = user(hermes(OSLO))
+    called = parrot_api.chat.completions.create(messages=messages, **request).choices[0].message
+    call_id = called.tool_calls[0].id
+    result = {"role": "tool", "tool_call_id": call_id, "content": "rain"}
+    recital = parrot_api.chat.completions.create(
+        messages=[*user("Go"), called, result],
+        max_tokens=300,
+        extra_body={"ignore_eos": True},
+        **request,
+    )
+    text = recital.choices[0].message.content.removeprefix("rain")
+    (told, told_tools), _ = json.JSONDecoder().raw_decode(text)
+    function = {"name": "weather", "arguments": OSLO}
+    assert told[1]["tool_calls"] == [{"id": call_id, "type": "function", "function": function}]
+    assert (told[2], told_tools) == (result, tools)
+
+
+def parse(parser, text, cuts):
+    edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
+    content, calls = "", []
+    for number, (start, end) in enumerate(pairwise(edges)):
+        for piece in parser.feed(text[start:end], last=number == len(cuts)):
+            if not isinstance(piece, CallPiece):
+                content += piece
+            elif piece.name:
+                calls.append([piece.name, piece.arguments])
+            else:
+                calls[-1][1] += piece.arguments
+    return content, calls
+
+
+CUTS = st.lists(st.integers(0, 1000), max_size=60)
+FRAGMENTS = [reply for reply, _, _ in REPLIES] + [*'<{}"; \n\\a', "<tool_call>", "</tool_call>"]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=5).map("".join), CUTS)
+def test_cuts_do_not_change_what_auto_finds(text, cuts):
+    def parser():
+        return AutoParser(lambda name, _: name == "weather", parallel=True)
+
+    content, calls = parse(parser(), text, [])
+    assert parse(parser(), text, cuts) == (content, calls)
+    assert parse(parser(), text, range(len(text))) == (content, calls)
+    assert calls or content == text
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([OSLO, LIMA, {"name": "x", "arguments": {}}]), min_size=1), CUTS)
+def test_cuts_do_not_change_forced_calls(arguments, cuts):
+    text = json.dumps([{"name": "weather", "arguments": it} for it in arguments])
+    assert parse(ForcedParser(), text, cuts) == (
+        "",
+        [["weather", json.dumps(a)] for a in arguments],
+    )
