@@ -1,17 +1,33 @@
 """TensorRT-LLM executors on the double, for each kind of model and version that they claim."""
 
 import contextlib
+import functools
 import tempfile
 from dataclasses import dataclass
 
 from tests.contract.replies import Collector
-from tests.support.models import tiny_model
+from tests.contract.suite import LONG_REPLY, prompt
+from tests.support.models import reference_ids, tiny_model
 from tests.trtllm.double import Double
 from tokentide.executors.selection import start_engine
+from tokentide.request import Request
 from tokentide.settings import Placement
 from tokentide.settings_loader import to_settings
 
 ENGINE, LLM_1_2, LLM_1_3 = FLAVOURS = ("engine-1.2.1", "checkpoint-1.2.1", "checkpoint-1.3.0")
+PROMPT = prompt(0)
+
+
+@functools.cache
+def greedy():
+    """transformers' reply to `PROMPT`. Its tokens all differ."""
+    tokens = reference_ids(tiny_model(), PROMPT, 10)
+    assert len(set(tokens)) == 10
+    return tokens
+
+
+def request(**fields):
+    return Request(**{"prompt_ids": PROMPT, "max_tokens": 10} | fields)
 
 
 @contextlib.contextmanager
@@ -36,8 +52,15 @@ class Rig:
     executor: object
     collector: Collector
 
-    def run(self, request):
-        return self.collector.run(request)
+    def run(self, **fields):
+        return self.collector.run(request(**fields))
+
+    def start_long(self):
+        """The reply to a request that is by now running, and will be for a while."""
+        request_id = self.collector.submit(request(max_tokens=LONG_REPLY))
+        reply = self.collector.replies[request_id]
+        self.collector.until(lambda: reply.responses)
+        return request_id, reply
 
 
 @contextlib.contextmanager

@@ -13,24 +13,26 @@ from unittest import mock
 
 # Where the sources do not settle a behaviour for the release, the double can play either side.
 UNCONFIRMED = {
-    "end_id_in_output": None,  # None: as read, in for TorchSampler and out for the C++ decoder.
+    "end_id_as_read": True,  # In the output for TorchSampler, and not for the C++ decoder.
     "cumulative_logprobs": True,
-    "queued_cancel_answered": None,  # None: as read, by the C++ Executor alone.
+    "queued_cancel_as_read": True,  # Answered by the C++ Executor alone.
     "seed_per_request": True,  # On 1.3.
     "prompt_ignore_length": True,  # In the C++ SamplingConfig.
     "private_bad_word_ids": True,
     "first_logprob_handed_over": True,  # On 1.3.
+    "speculation_samples": False,
     "stats_fall_silent": False,
     "sparse_stats": False,
 }
+OTHER_SIDE = {name: not value for name, value in UNCONFIRMED.items()}
 _SETUP = {
     "gpus": 2,
     "kv_blocks": 1024,
     "step_s": 0.0,
-    "stats_block_s": 0.0,
     "free_model": False,  # Tokens count upward at no cost.
     "import_error": None,
 }
+_SHAPE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
 class Double:
@@ -69,8 +71,8 @@ class Double:
             "version": version or self.version,
             "pretrained_config": {
                 "architecture": "LlamaForCausalLM",
-                "vocab_size": config["vocab_size"],
-                "hidden_size": config["hidden_size"],
+                "dtype": "float32",
+                **{name: config[name] for name in _SHAPE},
                 "mapping": {"world_size": ranks, "tp_size": ranks, "pp_size": 1},
             },
             "build_config": {
@@ -92,10 +94,19 @@ class Double:
     def inject(self, fault):
         """At the engine's next step: `step` fails the batch, `cuda` fails it and all later ones,
         `background` ends the loop without a word, `crash` ends the process, `hang` blocks.
+        `response` makes the LLM API's handling of one response raise.
         """
         draft = self.site / "fault.draft"
         draft.write_text(fault)
         draft.rename(self.site / "fault")
+
+    def block_stats(self):
+        """From now on, a call for statistics never returns."""
+        (self.site / "stats-block").touch()
+
+    def held_prompts(self):
+        """How many prefilled prompts' KV blocks wait to be fetched."""
+        return len(list(self.site.glob("kv-*")))
 
     def calls(self, name):
         """What the library recorded under this name, oldest first."""

@@ -51,6 +51,8 @@ class Sequence:
         self.request_id, self.work, self.index, self.siblings = request_id, work, index, siblings
         self.reply, self.logprobs, self.sent = [], [], 0
         self.reason = self.error = self.beams = self.state = self.steps = None
+        self.transfer = 0.0, 0.0, 0  # Start, end and bytes.
+        self.garbled = False
         self.arrived = self.scheduled = time.monotonic()
 
     @property
@@ -84,11 +86,8 @@ class Runtime:
         self.blocks = min(PLAY["kv_blocks"], (self.max_tokens_in_cache or 1 << 30) // BLOCK_TOKENS)
         # Cut to fit the cache, with a warning only (pyexecutor/_util.py).
         self.max_seq_len = min(self.max_seq_len, self.blocks * BLOCK_TOKENS)
-        if PLAY["queued_cancel_answered"] is not None:
-            self.answers_queued_cancel = PLAY["queued_cancel_answered"]
-        self._end_id_in_output = PLAY["end_id_in_output"]
-        if self._end_id_in_output is None:
-            self._end_id_in_output = self.decoder == "torch"
+        self.answers_queued_cancel = self.answers_queued_cancel == PLAY["queued_cancel_as_read"]
+        self._end_id_in_output = (self.decoder == "torch") == PLAY["end_id_as_read"]
         self._ids, self._iterations = itertools.count(1), itertools.count()
         self._queued, self._active, self._held = collections.deque(), [], {}
         self._cancelled = set()
@@ -116,6 +115,7 @@ class Runtime:
         """Has no effect on the blocks of a finished context request."""
         with self._changed:
             self._cancelled.add(request_id)
+        record("cancel", request_id=request_id)
 
     def shutdown(self):
         """Waits for the requests that it has."""
@@ -128,7 +128,7 @@ class Runtime:
     def _run(self):
         while self._fetch():
             self._release_fetched()
-            fault = take_fault()
+            fault = self._active and take_fault()
             if fault == "background":
                 self.background_error = RuntimeError("the worker's event loop has died")
                 return
@@ -137,6 +137,8 @@ class Runtime:
             time.sleep(1e6 if fault == "hang" else PLAY["step_s"])
             self._poisoned |= fault == "cuda"
             stepped, self._prefilled = self._active, []
+            if fault == "response":
+                stepped[0].garbled = True
             try:
                 require(not self._poisoned, "CUDA runtime error: an illegal memory access")
                 require(fault != "step", "something went wrong in one step")
@@ -237,11 +239,13 @@ class Runtime:
         state = sequence.work.handed_over[1]
         require(state is not None, "the context phase params have no state")
         file = SITE / os.fsdecode(state)
+        started = time.monotonic()
         yield  # The transfer takes a step.
         while not file.exists():  # Blocks that are gone are awaited in vain.
             time.sleep(0.01)
             yield
         cache = pickle.loads(file.read_bytes())
+        sequence.transfer = started, time.monotonic(), file.stat().st_size
         file.unlink()
         return cache
 

@@ -201,7 +201,7 @@ class Executor:
         if work.phase == "context" and sequence.state:
             params = ContextPhaseParams(sequence.reply, sequence.request_id, sequence.state, None)
         if output.return_perf_metrics:
-            metrics = _PerfMetrics(sequence)
+            metrics = PerfMetrics(sequence)
         return SimpleNamespace(
             is_final=all(sibling.reason for sibling in sequence.siblings),
             is_sequence_final=bool(sequence.reason),
@@ -214,13 +214,19 @@ class Executor:
         )
 
 
-class _PerfMetrics:
+class PerfMetrics:
+    """`RequestPerfMetrics` in nanobind/executor/request.cpp"""
+
     def __init__(self, sequence):
         self._sequence = sequence
 
     @property
     def timing_metrics(self):
+        start, end, size = self._sequence.transfer
         return SimpleNamespace(
+            kv_cache_transfer_start=timedelta(seconds=start),
+            kv_cache_transfer_end=timedelta(seconds=end),
+            kv_cache_size=size,
             arrival_time=timedelta(seconds=self._sequence.arrived),
             first_scheduled_time=timedelta(seconds=self._sequence.scheduled),
         )

@@ -5,9 +5,9 @@ import threading
 import time
 from pathlib import Path
 
-from tensorrt_llm._play import IS_1_3, PLAY, record, record_process
+from tensorrt_llm._play import IS_1_3, PLAY, SITE, record, record_process
 from tensorrt_llm._runtime import Runtime, Work
-from tensorrt_llm.bindings.executor import bias_array
+from tensorrt_llm.bindings.executor import PerfMetrics, bias_array
 from tensorrt_llm.llmapi.llm_args import parse_args
 from tensorrt_llm.llmapi.params import RequestError, SamplingParams
 from tensorrt_llm.llmapi.result import RequestOutput, Step
@@ -63,11 +63,12 @@ class LLM:
             params.end_id = self._eos
         if phase == "context":
             params.max_tokens = 1
+        params.return_perf_metrics |= self.args.return_perf_metrics
         result = RequestOutput(self, params, handoff)
         try:
             work = self._to_work(inputs, params, streaming, phase, handoff)
         except RuntimeError as error:  # In the worker, so it surfaces while iterating.
-            result._put(Step(0, [], [], None, None, True, str(error), None))
+            result._put(Step(0, [], [], None, None, True, str(error)))
             return result
         self._check_fatal(work, handoff)
         with self._lock:
@@ -78,7 +79,8 @@ class LLM:
 
     def _to_work(self, inputs, params, streaming, phase, handoff):
         config = params._get_sampling_config()
-        if self.args.speculative_config and not IS_1_3:  # One-model speculation is greedy.
+        # Speculation in one model is greedy without allow_advanced_sampling (llm_args.py).
+        if self.args.speculative_config and not PLAY["speculation_samples"]:
             config.top_k = 1
         return Work(
             prompt=inputs,
@@ -116,7 +118,7 @@ class LLM:
         if self._shut_down:
             raise AttributeError("'NoneType' object has no attribute 'get_stats'")
         stats = self._runtime.stats
-        time.sleep(PLAY["stats_block_s"] + (0 if stats else timeout))
+        time.sleep(1e6 if (SITE / "stats-block").exists() else 0 if stats else timeout)
         if self._stats_done or not self.args.enable_iter_perf_stats:
             return []
         # In one form, a result that has once run dry stays so until the next submission.
@@ -155,6 +157,8 @@ class LLM:
                         is_final,
                         sequence.error,
                         sequence.state,
+                        PerfMetrics(sequence) if result._params.return_perf_metrics else None,
+                        sequence.garbled,
                     )
                     steps.append((result, step))
         if steps and (loop := steps[0][0].loop):

@@ -73,6 +73,7 @@ class LlmArgs:
     disable_overlap_scheduler: bool = False
     sampler_type: str = "auto"
     enable_iter_perf_stats: bool = False
+    return_perf_metrics: bool = False
     stream_interval: int = 1
 
     def __post_init__(self):

@@ -66,6 +66,7 @@ class SamplingParams:
     min_p: float | None = None
     logprobs: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
+    return_perf_metrics: bool = False
     ignore_eos: bool = False
     detokenize: bool = True
 

@@ -27,7 +27,9 @@ class Step(NamedTuple):
     reason: str | None
     is_final: bool
     error: str | None
-    state: bytes | None
+    state: bytes | None = None
+    perf_metrics: object = None
+    garbled: bool = False
 
 
 @dataclasses.dataclass
@@ -38,6 +40,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | None = None
     disaggregated_params: DisaggregatedParams | None = None
+    request_perf_metrics: object = None
     _last_token_ids_len: int = 0
 
     @property
@@ -87,6 +90,7 @@ class RequestOutput:
     def _handle(self, step):
         if step.error:
             raise RequestError(step.error)
+        assert not step.garbled, "logprobs length != output.length"
         self.finished = step.is_final
         if step.beams:
             for output, (tokens, _) in zip(self.outputs, step.beams, strict=False):
@@ -95,6 +99,7 @@ class RequestOutput:
         output = self.outputs[step.index]
         output._last_token_ids_len = len(output.token_ids)
         output.token_ids += step.tokens
+        output.request_perf_metrics = step.perf_metrics
         if self._params.logprobs:
             output.logprobs += [
                 {
@@ -104,7 +109,7 @@ class RequestOutput:
                 for entry in step.logprobs
             ]
             short = len(output.token_ids) - len(output.logprobs)
-            assert step.reason == "CANCELLED" or short <= (IS_1_3 and bool(self._disaggregated))
+            assert short <= (IS_1_3 and bool(self._disaggregated))
         if step.reason:
             self._finish(output, step)
 
