@@ -162,6 +162,8 @@ def write_scripted_repository(directory, settings, **script):
     (directory / "tensorrt_llm/1/model.py").write_text(
         f"""import sys
 
+import triton_python_backend_utils as pb_utils
+
 sys.path.append({str(Path(__file__).parents[2])!r})
 
 from tests.support.scripted_executor import ScriptedExecutor
@@ -171,6 +173,14 @@ from tokentide.backend.triton_models import Generation
 class TritonPythonModel(Generation):
     def start_executor(self, settings):
         return ScriptedExecutor(**{script!r})
+
+    def execute(self, requests):
+        # The bundled Triton is too old to call is_ready, so a request with this id does.
+        if requests[0].request_id() != "is_ready":
+            return super().execute(requests)
+        answer = pb_utils.InferenceResponse(error=pb_utils.TritonError(str(self.is_ready())))
+        final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        requests[0].get_response_sender().send(answer, final)
 """
     )
     return directory

@@ -1,7 +1,9 @@
 """Calls a server as its users do, with nothing but `tritonclient.grpc`."""
 
+import http.client
 import json
 import queue
+import time
 import urllib.request
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ import numpy as np
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
+from tests.support.server import wait_until
 from tokentide.backend.tensors import ENGINE_INPUTS, ENSEMBLE_INPUTS, NUMPY_TYPES
 
 TIMEOUT_S = 180
@@ -26,6 +29,12 @@ def tensors(model="ensemble", **values):
         )
         for name, value in values.items()
     }
+
+
+def rows(*each, model="ensemble", **common):
+    """The inputs of one request with a row for each dictionary."""
+    arrays = [tensors(model, **common | values) for values in each]
+    return {name: np.concatenate([row[name] for row in arrays]) for name in arrays[0]}
 
 
 def infer_inputs(arrays):
@@ -100,9 +109,10 @@ class Stream(Replies):
         self.client.start_stream(self._receive, stream_timeout=deadline_s)
         self.send(model, request_id, **values)
 
-    def send(self, model="ensemble", request_id="", **values):
+    def send(self, model="ensemble", request_id="", outputs=(), **values):
         inputs = infer_inputs(tensors(model, **values))
-        self.client.async_stream_infer(model, inputs, request_id=request_id)
+        wanted = [grpcclient.InferRequestedOutput(name) for name in outputs]
+        self.client.async_stream_infer(model, inputs, outputs=wanted or None, request_id=request_id)
 
     def finish(self):
         super().finish()
@@ -125,6 +135,48 @@ class Stream(Replies):
 
 def command(server, name, **values):
     return json.loads(Stream(server, command=name, **values).text)
+
+
+def wait_idle(server):
+    """Wait until nothing is admitted, the engine has no work and all its KV blocks are free."""
+
+    def idle_stats():
+        status = command(server, "status")
+        stats = status["stats"]
+        busy = status["inflight"] or stats["active_requests"]
+        return not busy and stats["free_kv_blocks"] == stats["max_kv_blocks"] and stats
+
+    return wait_until(idle_stats, "the server to be idle")
+
+
+def post(server, route, **body):
+    """The HTTP response of `generate` or `generate_stream`. Closing it hangs up."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.ports["http_port"], TIMEOUT_S)
+    connection.request("POST", f"/v2/models/ensemble/{route}", json.dumps(body))
+    response = connection.getresponse()
+    if connection.sock:
+        connection.sock.close()  # The response holds the socket open, until it is closed itself.
+    return response
+
+
+def events(response):
+    return (json.loads(line[len("data:") :]) for line in response if line.startswith(b"data:"))
+
+
+def scrape_when(server, condition):
+    """The first scrape that meets the condition. Metrics trail events by a moment."""
+    return wait_until(lambda: condition(samples := scrape(server)) and samples, "the metrics")
+
+
+def scrape_idle(server):
+    """A scrape that counts all that has happened."""
+    wait_idle(server)
+    clock = ("nv_trt_llm_general_metrics", "timestamp")
+    # A round of publishing sets the clock first, so the next one shows that it is complete.
+    for _ in range(2):
+        now_us = time.time_ns() // 1000
+        samples = scrape_when(server, lambda samples: samples[clock] > now_us)  # noqa: B023
+    return samples
 
 
 def scrape(server):

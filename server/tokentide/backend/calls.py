@@ -31,6 +31,17 @@ class Call:
         self.flowing = False
         """Its chunks come often enough to notice a cancel by."""
         self.checked_at = 0.0
+        self.checked_step = 0
+
+    def waits(self) -> bool:
+        """Whether it has tokens in line to be sent."""
+        return any(outbox.priority for each in self.generations for outbox in each.outboxes)
+
+    def forget(self) -> None:
+        """Its parts point back at it; this frees them without a collection."""
+        for generation in self.generations:
+            generation.outboxes = []
+        self.generations = []
 
 
 class Generation:
@@ -64,7 +75,8 @@ class Generation:
             self.metrics = response.metrics
         index = response.sequence_index
         sequence = self.sequences[index]
-        if sequence.finish_reason:  # It met a stop string, which the engine does not know.
+        # The engine goes on for a while after a stop string, or after another prompt has failed.
+        if sequence.finish_reason or self.call.closed:
             return None
         if not self.first_token_ns and response.token_ids:
             self.first_token_ns = time.monotonic_ns()

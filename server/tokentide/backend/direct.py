@@ -1,15 +1,21 @@
 """Reads a call that comes straight to `tensorrt_llm`, with token ids."""
 
+import re
 import time
 
 from tokentide.backend.limits import check_sequences
 from tokentide.backend.messages import Generate, Prompt, Stop
 from tokentide.backend.parsing import RowParser, given_ids
-from tokentide.backend.rows import Row, checked_size, read_rows, wants_stop
+from tokentide.backend.rows import Row, checked_size, parse_each, read_rows, wants_stop
 from tokentide.backend.tensors import ENGINE_INPUTS, Tensors
-from tokentide.errors import InvalidRequestError, out_of_range
+from tokentide.errors import InvalidRequestError, TokentideError, out_of_range
 from tokentide.request import TokenIds
 from tokentide.settings import Limits
+
+_ENGINE_NAMES = {"text_input": "input_ids"} | {
+    tensor.name: name for name, tensor in ENGINE_INPUTS.items() if tensor.engine_name
+}
+_RENAMED = re.compile(rf"\b({'|'.join(_ENGINE_NAMES)})\b")
 
 
 def read_direct(
@@ -20,8 +26,14 @@ def read_direct(
         return Stop()
     checked_size(inputs, limits)
     rows = read_rows(inputs, ENGINE_INPUTS)
-    prompts = [_prompt(row, parser, limits, vocab_size) for row in rows]
+    prompts = parse_each(rows, lambda row: _prompt(row, parser, limits, vocab_size))
     return Generate(prompts=prompts, received_ns=received_ns)
+
+
+def in_engine_names(error: TokentideError) -> TokentideError:
+    """Checks speak of the ensemble's tensors, and this client knows some by other names."""
+    rule, got, value = str(error).partition(", got ")
+    return type(error)(_RENAMED.sub(lambda name: _ENGINE_NAMES[name[0]], rule) + got + value)
 
 
 def _prompt(row: Row, parser: RowParser, limits: Limits, vocab_size: int) -> Prompt:

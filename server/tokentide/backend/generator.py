@@ -15,11 +15,12 @@ import msgspec
 
 from tokentide.backend import messages
 from tokentide.backend.calls import Call, Generation
-from tokentide.backend.direct import read_direct
+from tokentide.backend.direct import in_engine_names, read_direct
 from tokentide.backend.limits import check_prompt
 from tokentide.backend.messages import Answer, Failure, Generate, Job, Reply
 from tokentide.backend.parsing import RowParser
 from tokentide.backend.probe import Prober, Verdict
+from tokentide.backend.rows import naming_row
 from tokentide.backend.sender import Sender
 from tokentide.backend.tensors import JOB, Tensors
 from tokentide.backend.traffic import Traffic, log_failure
@@ -38,7 +39,7 @@ from tokentide.text.vocabulary import Vocabulary, model_end_ids
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.25
+_BUSY_POLL_S, _IDLE_POLL_S = 0.05, 0.25
 _JOIN_TIMEOUT_S = 10.0
 
 
@@ -74,7 +75,7 @@ class Generator:
             else:
                 self._do(call, self._read_job(call, inputs))
         except TokentideError as error:
-            self._refuse(call, Failure.of(error))
+            self._refuse(call, Failure.of(in_engine_names(error) if call.direct else error))
         except Exception as error:
             logger.exception("admission failed on request %.100r", request_id)
             self._refuse(call, Failure.of(TokentideError(f"{type(error).__name__} at admission")))
@@ -164,13 +165,9 @@ class Generator:
             raise out_of_range("the number of prompts", f"1 to {limits.prompts}", len(job.prompts))
         slots = 0
         for index, prompt in enumerate(job.prompts):
-            try:
+            with naming_row(index, len(job.prompts)):
                 check_prompt(prompt, limits)
                 info.check(prompt.request)
-            except InvalidRequestError as error:
-                if len(job.prompts) == 1:
-                    raise
-                raise InvalidRequestError(f"in row {index}, {error}") from None
             slots += max(prompt.request.num_sequences, prompt.request.beam_width)
         if slots > self.settings.max_inflight:
             limit = f"at most max_inflight ({self.settings.max_inflight})"
@@ -216,16 +213,20 @@ class Generator:
                 self.executor.cancel(engine_id)
 
     def _pump(self) -> None:
-        closing = False
+        closing, iteration = False, 0
         while not closing:
             closing = self._closing.is_set()
-            responses = self.executor.await_responses(0 if closing else _POLL_S)
+            poll_s = _BUSY_POLL_S if self.inflight else _IDLE_POLL_S
+            responses = self.executor.await_responses(0 if closing else poll_s)
             if responses and (strays := self._deliver(responses)):
                 with self._submitting:  # A response may arrive before `submit` has returned.
                     strays = self._deliver(strays)
                 for response in strays:
                     self._prober.add(response)
             self._prober.answer_overdue()
+            # Statistics may lag, and a step that only prefills has no responses.
+            earlier, iteration = iteration, self.executor.stats().iteration
+            self.sender.engine_steps += max(iteration - earlier, bool(responses))
 
     def _deliver(self, responses: list[Response]) -> list[Response]:
         """Put the tokens in their outboxes. Returns the responses that no call claims."""
@@ -269,7 +270,7 @@ class Generator:
         if self._calls.pop(call.key, None):
             self.inflight -= call.slots
             self.traffic.note_end(call)
-            call.generations = []  # They point back at it; this frees them with no collection.
+            call.forget()
 
     def _refuse(self, call: Call, failure: Failure) -> None:
         self.traffic.note_refusal(call, failure)

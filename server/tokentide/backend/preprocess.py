@@ -10,10 +10,10 @@ from itertools import accumulate
 import msgspec
 
 from tokentide.backend import messages
-from tokentide.backend.limits import check_words
+from tokentide.backend.limits import check_prompt, check_words
 from tokentide.backend.messages import Answer, Failure, Job, Prompt, Reply
 from tokentide.backend.parsing import RowParser, given_ids, paired
-from tokentide.backend.rows import Row, checked_size, read_rows, wants_stop
+from tokentide.backend.rows import Row, checked_size, parse_each, read_rows, wants_stop
 from tokentide.backend.tensors import ENSEMBLE_INPUTS, Tensors
 from tokentide.errors import InvalidRequestError, OverloadedError, TokentideError, out_of_range
 from tokentide.settings import Settings
@@ -56,7 +56,7 @@ class Preprocessor:
             return
         try:
             size = checked_size(inputs, self._limits)
-            for name in ("bad_words", "embedding_bias_words"):
+            for name in ("stop_words", "bad_words", "embedding_bias_words"):
                 size += inputs[name].size * _WORD_COST_BYTES if name in inputs else 0
             lane = None
             if size > _MOST_INLINE_BYTES:
@@ -94,7 +94,7 @@ class Preprocessor:
         rows = read_rows(inputs, ENSEMBLE_INPUTS)
         command = rows[0].get("command")
         if not any(row.get("command") for row in rows):
-            prompts = [self._prompt(row) for row in rows]
+            prompts = parse_each(rows, self._prompt)
             return messages.Generate(prompts=prompts, received_ns=received_ns)
         if len(rows) > 1:
             raise out_of_range("command", "in a request of 1 row", len(rows))
@@ -116,12 +116,15 @@ class Preprocessor:
         check_words("bad_words", bad_words, limits.bad_words, limits)
         biased = paired(row, "embedding_bias_words", "embedding_bias_weights", padding="")
         check_words("embedding_bias_words", [word for word, _ in biased], limits.bad_words, limits)
-        return self._parser.parse(
+        prompt = self._parser.parse(
             row,
             self._prompt_ids(row, self._prompt_text(row)),
             bias=[(token, weight) for word, weight in biased for token in encoder.word_ids(word)],
             bad_sequences=tuple(ids for word in bad_words for ids in encoder.spellings(word)),
         )
+        # The next stage checks too, but all streams would wait while it read something huge.
+        check_prompt(prompt, limits)
+        return prompt
 
     def _prompt_text(self, row: Row) -> str | None:
         """None for a prompt of token ids."""

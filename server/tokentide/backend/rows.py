@@ -1,7 +1,8 @@
 """Reads a request's tensors as one row of plain values for each prompt."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -15,6 +16,7 @@ Row = dict[str, Any]
 _PROMPT_INPUTS = ("text_input", "messages", "tools", "chat_template_kwargs", "input_ids")
 _MOST_OTHER_BYTES = 16 << 20
 _FLOAT32_DIGITS = 7
+_Parsed = TypeVar("_Parsed")
 
 
 def wants_stop(inputs: Tensors) -> bool:
@@ -45,9 +47,10 @@ def read_rows(inputs: Tensors, table: Mapping[str, Tensor]) -> list[Row]:
         if tensor is None:
             raise InvalidRequestError(f"{name} is not an input of this model")
         _check_shape(name, array.shape, (len(rows), *tensor.dims))
-        for row, values in zip(rows, array.tolist(), strict=True):
+        for index, (row, values) in enumerate(zip(rows, array.tolist(), strict=True)):
             if tensor.data_type == "STRING":
-                values = [_text(name, value) for value in values]
+                with naming_row(index, len(rows)):
+                    values = [_text(name, value) for value in values]
             if tensor.dims != (1,):
                 row[tensor.name] = values
             elif tensor.data_type == "FP32":  # The client meant 0.7, not 0.699999988.
@@ -55,6 +58,25 @@ def read_rows(inputs: Tensors, table: Mapping[str, Tensor]) -> list[Row]:
             else:
                 row[tensor.name] = values[0]
     return rows
+
+
+def parse_each(rows: list[Row], parse: Callable[[Row], _Parsed]) -> list[_Parsed]:
+    parsed = []
+    for index, row in enumerate(rows):
+        with naming_row(index, len(rows)):
+            parsed.append(parse(row))
+    return parsed
+
+
+@contextmanager
+def naming_row(index: int, count: int) -> Iterator[None]:
+    """Where a request has several rows, a refusal says which one is wrong."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if count == 1:
+            raise
+        raise InvalidRequestError(f"in row {index}, {error}") from None
 
 
 def _size(array: NDArray[Any]) -> int:

@@ -23,9 +23,13 @@ _WINDOW_CHUNKS = 24
 _CHUNKS_PER_REPORT = 8
 # Reports can be lost, as when Triton drops a chunk; then only time reopens the window.
 _REPORT_TIMEOUT_S = 0.5
-# A call that sends nothing cannot learn that its client has left, so it sends empty chunks.
+# Asking whether the client has left is a round trip to Triton, so not every chunk does.
+_CHUNK_CHECK_S = 0.01
+# A call that sends nothing cannot learn that its client has left, so it sends empty chunks. They
+# keep pace with the engine: a slow one wastes little between them, and may need the same cores.
 _SILENT_CHECK_S = 0.05
-_FLOWING_CHECK_S = 2.0
+_SILENT_CHECK_STEPS = 2
+_LATEST_CHECK_S = 1.0
 _CHECK_SPACING_S = 0.002
 _ROUTINE, _URGENT = 1, 2
 
@@ -37,6 +41,7 @@ class Sender:
         """`on_closed` runs under the lock, just before a call's final response leaves."""
         self.changed = threading.Condition(threading.Lock())
         self.sent_chunks = self.sent_tokens = 0
+        self.engine_steps = 0
         self._on_closed = on_closed
         self._cancel = cancel
         self._pid = os.getpid()
@@ -50,7 +55,7 @@ class Sender:
         self._stopping = False
 
     def watch(self, call: Call) -> None:
-        call.checked_at = time.monotonic()
+        call.checked_at, call.checked_step = time.monotonic(), self.engine_steps
         heapq.heappush(self._checks, (call.checked_at + _SILENT_CHECK_S, call.key, call))
 
     def offer(self, outbox: Outbox) -> None:
@@ -150,11 +155,13 @@ class Sender:
             if call.closed:
                 heapq.heappop(checks)
                 continue
-            interval_s = _FLOWING_CHECK_S if call.flowing else _SILENT_CHECK_S
-            due = call.checked_at + interval_s <= now
-            checked_at = now if due else call.checked_at
-            heapq.heapreplace(checks, (checked_at + interval_s, call.key, call))
-            if due:
+            silent_s, steps = now - call.checked_at, self.engine_steps - call.checked_step
+            due = silent_s >= _LATEST_CHECK_S or (
+                not call.flowing and silent_s >= _SILENT_CHECK_S and steps >= _SILENT_CHECK_STEPS
+            )
+            wait_s = _LATEST_CHECK_S if call.flowing else _SILENT_CHECK_S
+            heapq.heapreplace(checks, (now + wait_s, call.key, call))
+            if due and not call.waits():
                 self._next_check_at = now + _CHECK_SPACING_S
                 return call
         return None
@@ -167,15 +174,15 @@ class Sender:
         return None
 
     def _book(self, call: Call, chunk: Chunk, now: float) -> None:
-        call.checked_at = now
         if chunk.ending or not (call.open_outboxes or call.ending):
             call.closed = True
             self._on_closed(call)
+        elif now - call.checked_at >= _CHUNK_CHECK_S:
+            call.checked_at, call.checked_step = now, self.engine_steps
+            chunk.cancel_key = call.key
         if call.direct:
             return
         chunk.source_pid = self._pid
-        if not call.closed:
-            chunk.cancel_key = call.key
         if self._serial - self._reported < _CHUNKS_PER_REPORT:
             self._reported_at = now  # No report is owed yet, so none is late.
         self._serial += 1
@@ -201,5 +208,5 @@ class Sender:
             call.reply.fail(chunk.ending.to_error())
         elif chunk.parts or final:
             call.reply.send(direct_outputs(chunk) if chunk.parts else {}, final)
-        if not final and call.reply.is_cancelled():
+        if chunk.cancel_key and call.reply.is_cancelled():
             self._cancel(call.key)

@@ -31,8 +31,8 @@ class Tensor(Struct, frozen=True):
     only: Literal["ensemble", "tensorrt_llm"] | None = None
     engine_name: str = ""
     """On `tensorrt_llm`, where NVIDIA's name for it differs."""
-    ours: bool = False
-    """NVIDIA's repository does not have it."""
+    ours: bool | Literal["ensemble"] = False
+    """NVIDIA's repository does not have it, or not on `ensemble`."""
 
 
 LIST = (-1,)
@@ -61,8 +61,9 @@ INPUTS: dict[str, tuple[Tensor, ...]] = {
         _text("messages", "STRING", "A JSON list of chat messages, rendered by the model's "
               "template.", ours=True),
         Tensor("input_ids", "INT32", "Token ids, used as they are. Rows are padded on the right.",
-               LIST),
-        Tensor("input_lengths", "INT32", "How many of the row's `input_ids` count. Default: all."),
+               LIST, ours="ensemble"),
+        Tensor("input_lengths", "INT32", "How many of the row's `input_ids` count. Default: all.",
+               ours="ensemble"),
         _text("tools", "STRING", "A JSON list of tools, for the chat template.", ours=True),
         _text("chat_template_kwargs", "STRING", "A JSON object of further template arguments, "
               "such as `add_generation_prompt` (default true).", ours=True),
@@ -140,7 +141,7 @@ INPUTS: dict[str, tuple[Tensor, ...]] = {
     ),
     "Instead of a generation": (
         Tensor("stop", "BOOL", "Cancel every open request that has this request's id. Other "
-               "inputs are not read."),
+               "inputs are not read.", ours="ensemble"),
         _text("command", "STRING", "`status`, `probe` or `tokenize`.", ours=True),
     ),
 }
@@ -157,11 +158,11 @@ OUTPUTS: dict[str, tuple[Tensor, ...]] = {
         Tensor("num_output_tokens", "INT32", "New tokens in this response. An end id does not "
                "count; a stop string's tokens do."),
     ),
-    "Tokens, shaped `[1, beams, tokens]`": (
+    "Tokens, for each beam": (
         Tensor("output_ids", "INT32", "This response's tokens, padded with -1. `tensorrt_llm` "
-               "always sends them.", PER_TOKEN),
+               "always sends them.", PER_TOKEN, ours="ensemble"),
         Tensor("sequence_length", "INT32", "How many tokens each beam has in this response. "
-               "`ensemble` sends it with beam search only.", LIST),
+               "`ensemble` sends it with beam search only.", LIST, ours="ensemble"),
         _text("token_texts", "STRING", "What each token adds to the text.", PER_TOKEN, ours=True),
         _text("token_is_special", "BOOL", "Whether each token is special.", PER_TOKEN, ours=True),
         Tensor("output_log_probs", "FP32", "The model's own log-probability of each new token, "

@@ -1,0 +1,98 @@
+"""Writes docs/tensors.md from the table of tensors.
+
+After a change to the table, `python -m tokentide.backend.reference`, run in the checkout's root,
+rewrites that page and model_repository/.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokentide.backend.repository import write_repository
+from tokentide.backend.tensors import INPUTS, OUTPUTS, Tensor
+
+_INTRODUCTION = """\
+<!-- Written by `python -m tokentide.backend.reference`. Edit tokentide/backend/tensors.py. -->
+# Tensors
+
+The inputs and outputs of `ensemble`, which takes and gives text, and of `tensorrt_llm`, which takes
+and gives token ids. [Migrating](migrating.md) lists how they differ from NVIDIA's.
+
+```sh
+curl localhost:8000/v2/models/ensemble/generate_stream \\
+  -d '{"text_input": "The moon pulls the sea, and", "max_tokens": 32, "stream": true}'
+```
+
+| Route | Takes |
+|---|---|
+| A gRPC stream (`ModelStreamInfer`) | any request; send one on each stream |
+| `POST /v2/models/MODEL/generate_stream` | any request; each response is one server-sent event |
+| `POST /v2/models/MODEL/generate` | a request with one response: one prompt, one sequence, no `stream` |
+| Unary gRPC, `POST /v2/models/MODEL/infer` | nothing: Triton refuses them for decoupled models |
+
+A request needs one of `text_input`, `messages` and `input_ids`; all else is optional. It has one row
+for each prompt, and every input has that many rows. The shapes below leave the rows out, so a
+`max_tokens` for two prompts has the shape `[2, 1]`. A name marked * is not on NVIDIA's model. Over
+HTTP, Triton drops a key that it does not know, so a misspelt input has no effect; over gRPC it is an
+error.
+"""  # noqa: E501
+
+_CONCLUSION = """\
+## Streams
+
+- A response holds all the tokens that were ready: one when the server is quiet, more under load.
+  Count tokens with `num_output_tokens`, never by responses.
+- The texts of a sequence's responses join to its unstreamed text. None splits a character or holds a
+  part of a stop string. A text may be empty.
+- A reply is decoded by itself, as `tokenizer.decode` would decode its tokens. A SentencePiece tokenizer
+  thus drops the space before its first word, unless the prompt is echoed.
+- Every request has exactly one final response. It carries data or an error, after all earlier tokens.
+
+## Errors
+
+An error's text holds a code in brackets, since Triton's streams carry no status:
+
+    in ensemble 'ensemble', [invalid_request] top_p must be above 0 and at most 1, got 1.5
+
+[Operations](operations.md#limits-and-overload) lists the codes, and which may be retried. One bad row
+fails its whole request. An input that the engine cannot apply is refused by name. The
+[limits](configuration.md#limits-of-one-request) are settings; beyond them, no input may exceed 16 MiB.
+
+## Commands
+
+With `command`, `ensemble` answers once, with JSON in `text_output`.
+
+| Command | Answer |
+|---|---|
+| `status` | `state` (`ready`, `down`, `draining` or `dead`) and its `cause`; the `model`, the `engine` and its `features`; `max_seq_len`, `vocab_size` and the `limits`; `inflight`; the engine's `stats` |
+| `probe` | `alive`, if the engine made a token or is busy and still steps; `generated`, `state` and `cause`. It takes no client's slot |
+| `tokenize` | the prompt's tokens, each with its `id`, its `text`, and its `start` and `stop` in characters |
+"""  # noqa: E501
+
+
+def reference_page() -> str:
+    return "\n".join(
+        [_INTRODUCTION, *_tables("Inputs", INPUTS), *_tables("Outputs", OUTPUTS), _CONCLUSION]
+    )
+
+
+def _tables(title: str, groups: Mapping[str, tuple[Tensor, ...]]) -> list[str]:
+    header = "| `ensemble` | `tensorrt_llm` | Type and shape | Meaning |\n|---|---|---|---|\n"
+    return [
+        f"## {title}\n",
+        *(f"### {name}\n\n{header}{''.join(map(_row, group))}" for name, group in groups.items()),
+    ]
+
+
+def _row(tensor: Tensor) -> str:
+    def cell(model: str, name: str) -> str:
+        ours = tensor.ours is True or tensor.ours == model
+        return f"`{name}`{' *' * ours}" if tensor.only in (None, model) else ""
+
+    ensemble = cell("ensemble", tensor.name)
+    engine = cell("tensorrt_llm", tensor.engine_name or tensor.name)
+    return f"| {ensemble} | {engine} | {tensor.data_type} `{list(tensor.dims)}` | {tensor.doc} |\n"
+
+
+if __name__ == "__main__":
+    write_repository(Path("model_repository"), None)
+    Path("docs/tensors.md").write_text(reference_page(), encoding="utf-8")

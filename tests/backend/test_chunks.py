@@ -1,0 +1,81 @@
+"""From the engine's tokens to the client's text, however the steps and the sending interleave."""
+
+import functools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.backend.recorder import Recorder
+from tests.support.properties import seeded
+from tests.support.tokenizer_folders import byte_level_folder, reference_tokenizer
+from tokentide.backend.calls import Call, Generation
+from tokentide.backend.messages import Prompt, Returns, pack
+from tokentide.backend.postprocess import Postprocessor
+from tokentide.request import Request
+from tokentide.results import Response
+from tokentide.settings import Settings
+from tokentide.text.vocabulary import Vocabulary
+
+FRAGMENTS = ["the", " red", " Wednesday", " ", "e", "d", "鱻", "🦩", "é", "</s>", "<|im_end|>"]
+
+
+@functools.cache
+def vocabulary(folder):
+    return Vocabulary.load(Settings(model=str(folder)))
+
+
+@pytest.fixture(scope="module", params=["byte-level", "llama-style"])
+def folder(request, settings):
+    return byte_level_folder() if request.param == "byte-level" else settings.model
+
+
+def serve(folder, prompt, ids, moves):
+    """Each move is how many tokens the engine makes, and whether the sender then has time."""
+    generation = Generation(Call(1, "", Recorder(), False), prompt, None, vocabulary(folder))
+    (outbox,), postprocessor = generation.outboxes, Postprocessor(vocabulary(folder), None)
+    responses = []
+    for count, sends in [*moves, (len(ids), True)]:
+        made, ids = ids[:count], ids[count:]
+        generation.add(Response(1, made, 0, None if ids else "length", logprobs=[-1.0] * len(made)))
+        if (sends or not outbox.unfinished) and (chunk := outbox.take()):
+            postprocessor.handle(pack(chunk), "", reply := Recorder())
+            responses.append(reply.take())
+        if outbox.done:
+            break
+    return responses
+
+
+@seeded
+@given(data=st.data(), keep_stop_text=st.booleans(), token_texts=st.booleans())
+def test_joined_chunks_are_the_text_up_to_the_first_stop(folder, data, keep_stop_text, token_texts):
+    tokenizer = reference_tokenizer(folder)
+    written = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12)))
+    ids = tokenizer.encode(written, add_special_tokens=False)
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    # Parts of the text, and near misses, which are held back and then let go.
+    spans = st.tuples(st.integers(0, len(text)), st.integers(1, 8), st.sampled_from(["", "#"]))
+    stops = [text[i : i + n] + miss for i, n, miss in data.draw(st.lists(spans, max_size=3))]
+    stops = tuple(filter(None, stops))
+    prompt = Prompt(
+        request=Request(prompt_ids=(300,), logprobs=True),
+        returns=Returns(stream=True, token_ids=True, token_texts=token_texts),
+        stop_words=stops,
+        keep_stop_text=keep_stop_text,
+    )
+    moves = data.draw(st.lists(st.tuples(st.integers(1, 3), st.booleans()), max_size=30))
+    responses = serve(folder, prompt, ids, moves)
+
+    def joined(name):
+        return [value for each in responses if name in each for value in each[name].ravel()]
+
+    found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    end, start = min(found, default=(None, None))
+    expected = text[: end if keep_stop_text else start]
+    assert "".join(piece.decode() for piece in joined("text_output")) == expected
+    assert joined("finish_reason") == [b"stop" if found else b"length"]
+    sent_ids = joined("output_ids")
+    assert sent_ids == (ids[: len(sent_ids)] if found else ids)
+    assert len(joined("output_log_probs")) == -joined("cum_log_probs")[-1] == len(sent_ids)
+    if token_texts:
+        assert b"".join(joined("token_texts")).decode() == expected
