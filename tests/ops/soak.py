@@ -70,13 +70,18 @@ class Soak:
         restarts = self._recoveries()
         await asyncio.gather(*(client() for _ in range(clients)))
         if victim:
+            ended_s = time.monotonic() - killed_at
             deadline = killed_at + RECOVERY_TIMEOUT_S
             while self._recoveries() == restarts or not await self._traffic.is_serving():
                 if time.monotonic() > deadline:
                     raise WrongError(f"no recovery after {victim} was killed")
                 await asyncio.sleep(0.2)
             self._in_outage = False
-            print(f"Killed {victim}; serving again after {time.monotonic() - killed_at:.0f} s")
+            print(
+                f"Killed {victim}: all requests had ended after {ended_s:.1f} s; "
+                f"serving again after {time.monotonic() - killed_at:.0f} s",
+                flush=True,
+            )
 
     def _recoveries(self):
         return self._server.log().count("serves again")
@@ -154,9 +159,12 @@ def soak(requests, victims, seed=0):
         # Too small for all that is admitted, so that requests wait and are paused.
         kv_cache_tokens=4 * MAX_SEQ_LEN,
         scheduler_policy="max_utilization",
-        max_restarts=len(victims),
+        max_restarts=2 * len(victims),
     ) as server:
         outcomes, problems = asyncio.run(drive(server))
+        restarts = [line for line in server.log().splitlines() if "; restarting it" in line]
+        if len(restarts) != len(victims):
+            problems.insert(0, "\n".join([f"{len(victims)} kills, but these restarts:", *restarts]))
         footprint = Footprint(server)
         server.process.terminate()
         if (status := server.process.wait(RECOVERY_TIMEOUT_S)) or footprint.left():

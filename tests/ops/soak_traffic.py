@@ -8,10 +8,11 @@ import re
 import uuid
 from typing import NamedTuple
 
+import grpc
 import httpx
 import numpy as np
 import tritonclient.grpc.aio as triton
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype
 
 from tests.support.models import reference_ids
 from tokentide.backend.tensors import ENSEMBLE_INPUTS, NUMPY_TYPES
@@ -160,8 +161,8 @@ class Traffic:
         responses = self._open("", _long_request(case))
         try:
             _, error = await anext(responses)
-        except InferenceServerException as broken:
-            error = broken
+        except grpc.RpcError as broken:
+            raise FailedError(_cause(broken)) from None
         responses.cancel()
         if error:
             raise FailedError(error.message())
@@ -172,7 +173,7 @@ class Traffic:
             async with self._http.stream("POST", url, json=_long_request(case)) as response:
                 first = await anext(response.aiter_text())
         except httpx.TransportError as error:
-            raise FailedError(repr(error)) from None
+            raise FailedError(_cause(error)) from None
         if '{"error"' in first:
             raise FailedError(first)
 
@@ -182,7 +183,7 @@ class Traffic:
         try:
             response = await self._http.post(f"{self._server.api_url}/generate", json=body)
         except httpx.TransportError as error:
-            raise FailedError(repr(error)) from None
+            raise FailedError(_cause(error)) from None
         if response.status_code != 200:
             tag = "[overloaded]" if response.status_code == 429 else response.status_code
             raise FailedError(f"{tag} {response.text}")
@@ -202,7 +203,7 @@ class Traffic:
             async for result, error in self._open(request_id, inputs):
                 expect("what came before a response", endings, [])
                 if error:
-                    endings.append(error)
+                    endings.append(error.message())
                     continue
                 text += result.as_numpy("text_output")[0]
                 if (reasons := result.as_numpy("finish_reason")) is not None:
@@ -211,14 +212,21 @@ class Traffic:
                     endings.append(None)
                 elif after_first:
                     after_first, _ = None, await after_first()
-        except InferenceServerException as broken:
-            if broken.status() == "StatusCode.DEADLINE_EXCEEDED":
-                raise WrongError(f"it hung for {TIMEOUT_S} s") from None
-            endings = endings or [broken]
+        except grpc.RpcError as broken:
+            endings = endings or [_cause(broken)]
         expect("the number of endings", len(endings), 1)
         if endings[0]:
-            raise FailedError(endings[0].message())
+            raise FailedError(endings[0])
         return text.decode(), reason
+
+
+def _cause(error):
+    """Of a broken connection. A timeout is never justified, not even by a kill."""
+    if isinstance(error, httpx.TimeoutException) or (
+        isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    ):
+        raise WrongError(f"it hung for {TIMEOUT_S} s")
+    return repr(error)
 
 
 def _long_request(case):

@@ -31,10 +31,10 @@ def client(victim):
     assert victim.process.poll() is None
 
 
-def assert_all_fail(handles, kind, message=None):
+def assert_all_fail(handles, kind, message=None, timeout_s=PATIENCE_S):
     for handle in handles:
         with pytest.raises(kind, match=message):
-            handle.result(PATIENCE_S)
+            handle.result(timeout_s)
         assert handle.done
 
 
@@ -59,7 +59,7 @@ def test_a_killed_engine_fails_its_streams_and_is_replaced_inside_the_same_trito
     triton, (engine,) = victim.triton(), victim.engines()
     handles = open_streams(client, 4)
     engine.kill()
-    assert_all_fail(handles, ServerError, "the engine's process was ended by SIGKILL")
+    assert_all_fail(handles, ServerError, "process was ended by SIGKILL", timeout_s=5)
     assert state(victim) == "down"
     assert gateway_health(victim) == 503
     wait_until(lambda: state(victim) == "ready")

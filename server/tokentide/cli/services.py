@@ -116,6 +116,10 @@ class Triton(Service):
 class Gateway(Service):
     name = "the gateway"
 
+    def reaches_triton(self) -> bool:
+        answer = self._get("/health", timeout_s=1)
+        return answer is not None and answer[0] == 200
+
     def _prepare(self) -> Command:
         settings = self._settings
         argv = [
@@ -142,8 +146,11 @@ class Gateway(Service):
 
     def _answers(self, timeout_s: float) -> bool:
         # No such route: any answer will do, and /health would depend on Triton.
+        return self._get("/supervisor-probe", timeout_s) is not None
+
+    def _get(self, path: str, timeout_s: float) -> tuple[int, str] | None:
         address = local_address(self._settings.host, self._settings.api_port)
-        return http_get(address, "/supervisor-probe", timeout_s) is not None
+        return http_get(address, path, timeout_s)
 
 
 def _is_alive(process: psutil.Process | None) -> bool:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TICK_S = 0.2
+_CONNECT_TIMEOUT_S = 30.0
 _EXIT_TIMEOUT_S = 5.0
 
 
@@ -48,6 +49,10 @@ def supervise(settings: Settings, on_ready: Callable[[], None], *, verbose: bool
         with reporting("loading"):
             while not signals and not (triton.ready and gateway.ready):
                 tend()
+        # The gateway pauses between its tries to connect. "Ready" must hold for its routes too.
+        deadline = time.monotonic() + _CONNECT_TIMEOUT_S
+        while not signals and not gateway.reaches_triton() and time.monotonic() < deadline:
+            tend()
         if not signals:
             on_ready()
         while not signals:
