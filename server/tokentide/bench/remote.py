@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 import psutil
+import uvloop
 from msgspec.structs import replace
 
 from tokentide.bench.measurement import Record, Run
@@ -109,7 +110,7 @@ def _work(wire: Wire, pipe: Connection) -> None:
             pipe.send(await _run(wire, pipe.recv(), pipe))
 
     with suppress(EOFError, BrokenPipeError):
-        asyncio.run(serve())
+        uvloop.run(serve())
 
 
 async def _run(wire: Wire, plan: Plan, pipe: Connection) -> Run:
