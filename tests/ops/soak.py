@@ -45,11 +45,13 @@ class Soak:
     async def run(self, requests, victims):
         rounds = requests // ROUND
         # A new process has its memory back, so kills come early and leave the second half alone.
-        kills = {1 + i * max(1, rounds // 4 // len(victims)): v for i, v in enumerate(victims)}
+        kills = {i * max(1, rounds // 4 // len(victims)): v for i, v in enumerate(victims)}
         for number in range(rounds):
             if number == rounds // 2:
                 halfway = await self._audit("halfway")
-            clients = 4 * MAX_INFLIGHT if number % 5 == 0 else MAX_INFLIGHT // 2
+            # Both audits follow a burst, so that they see memory at its high mark.
+            burst = number % 5 == 4 or number + 1 in (rounds // 2, rounds)
+            clients = 4 * MAX_INFLIGHT if burst else MAX_INFLIGHT // 2
             await self._round(clients, kills.get(number))
             if (number + 1) % 20 == 0:
                 print(f"{(number + 1) * ROUND} sent", flush=True)
@@ -141,7 +143,7 @@ class Soak:
 def soak(requests, victims, seed=0):
     """Returns the count of each outcome, and the problems found."""
     model, rng = tiny_model(), random.Random(seed)
-    cases = make_cases(model, rng, count=32)
+    cases = make_cases(model, rng, count=min(requests // 50, 64))
 
     async def drive(server):
         traffic = Traffic(server, cases, rng)

@@ -53,8 +53,10 @@ class Case(NamedTuple):
 
 
 def make_cases(model, rng, count):
+    import torch
     from transformers import AutoTokenizer
 
+    torch.set_num_threads(1)  # On a busy machine, more would only wait for each other.
     tokenizer = AutoTokenizer.from_pretrained(model)
     shared_prefix = " ".join(rng.choices(_WORDS, k=50))
     cases = []
