@@ -45,6 +45,7 @@ class Limits(Section, frozen=True, kw_only=True):
     stop_token_ids: Annotated[Positive, _doc("stop_token_ids, with the model's end ids")] = 1024
     bad_words: Annotated[Positive, _doc("bad words or sequences")] = 1024
     word_bytes: Annotated[Positive, _doc("one stop or bad word")] = 1024
+    list_bytes: Annotated[Positive, _doc("a list of words or biases, for all prompts")] = 2 << 20
     guide_bytes: Annotated[Positive, _doc("a schema, regex or grammar")] = 256 << 10
     guide_depth: Annotated[Positive, _doc("nesting of a schema, regex or grammar")] = 64
     top_log_probs: Annotated[Positive, _doc("top_log_probs")] = 20

@@ -7,6 +7,7 @@ import pytest
 from tests.backend.recorder import Recorder
 from tests.support.scripted_executor import FAILING_ID, ScriptedExecutor
 from tests.support.server import wait_until
+from tokentide.backend import sender
 from tokentide.backend.generator import Generator
 from tokentide.backend.messages import Generate, Probe, Prompt, Returns, pack, unpack_chunk
 from tokentide.errors import OverloadedError
@@ -52,6 +53,20 @@ def test_tokens_merge_while_postprocessing_is_behind(generator):
         301,
     ] * 100
     assert len(chunks) < 150
+
+
+def test_a_long_replys_chunks_thin_out_and_an_error_still_follows_every_token(
+    generator, monkeypatch
+):
+    """Triton holds memory for each chunk that a client has not read."""
+    monkeypatch.setattr(sender, "_UNSPACED_CHUNKS", 3)
+    monkeypatch.setattr(sender, "_SPACING_PER_CHUNK_S", 1000)
+    reply = start(generator, (300,) * 100 + (FAILING_ID,))
+    lengths = []
+    while not (chunk := reply.take_chunk()).ending:
+        lengths += [len(part.token_ids) for part in chunk.parts]
+    assert len(lengths) <= 4
+    assert sum(lengths) == 100
 
 
 def test_a_first_token_goes_ahead_of_streams_that_have_begun(generator):

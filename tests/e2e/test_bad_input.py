@@ -46,6 +46,10 @@ ENSEMBLE = [
     ({"bad_words": list(map(str, range(1025)))}, "bad_words must be at most 1024 in number"),
     ({"logit_bias_ids": [5, 6], "logit_bias_weights": [1]}, "as long as logit_bias_ids (2), got 1"),
     ({"logit_bias_ids": [10**6], "logit_bias_weights": [1]}, "logit_bias must be token ids"),
+    (
+        {"logit_bias_ids": [5] * 600_000},
+        "logit_bias_ids must be at most 2097152 bytes, got 2400000",
+    ),
     ({"embedding_bias_words": ["a"]}, "embedding_bias_weights must be as long as"),
     ({KIND: "yaml", GUIDE: "x"}, f"{KIND} must be one of"),
     ({GUIDE: "x"}, f"{GUIDE} needs {KIND}"),

@@ -76,7 +76,7 @@ class Generation:
         index = response.sequence_index
         sequence = self.sequences[index]
         # The engine goes on for a while after a stop string, or after another prompt has failed.
-        if sequence.finish_reason or self.call.closed:
+        if sequence.finish_reason or self.call.ending or self.call.closed:
             return None
         if not self.first_token_ns and response.token_ids:
             self.first_token_ns = time.monotonic_ns()
@@ -113,12 +113,13 @@ class Outbox:
     __slots__ = (
         "_sequence_index",
         "_sequences",
-        "begun",
         "call",
+        "chunks",
         "done",
         "generation",
         "priority",
         "prompt_logprobs",
+        "sent_at",
         "streams",
         "unfinished",
     )
@@ -135,7 +136,9 @@ class Outbox:
         self.streams = prompt.returns.stream and prompt.request.beam_width == 1
         self.unfinished = len(sequences)
         self.prompt_logprobs: list[float] | None = None
-        self.begun = self.done = False
+        self.done = False
+        self.chunks = 0
+        self.sent_at = 0.0
         self.priority = 0
         """The sender's note of the queue that it waits in."""
 
@@ -151,11 +154,11 @@ class Outbox:
         chunk.is_beams = request.beam_width > 1
         chunk.top_count = request.top_logprobs
         self.done = not self.unfinished
-        if returns.perf_metrics and (self.done or not self.begun):
+        if returns.perf_metrics and (self.done or not self.chunks):
             chunk.metrics = generation.perf_metrics()
-        if not self.begun:
-            self.begun = True
+        if not self.chunks:
             chunk.prompt_logprobs = self.prompt_logprobs
             if returns.echo or self.prompt_logprobs is not None:
                 chunk.prompt_ids = request.prompt_ids
+        self.chunks += 1
         return chunk

@@ -41,6 +41,7 @@ _CONCLUSION = """\
 
 - A response holds all the tokens that were ready: one when the server is quiet, more under load.
   Count tokens with `num_output_tokens`, never by responses.
+  A very long reply's tokens also merge more as it goes on, since Triton keeps memory for each response.
 - The texts of a sequence's responses join to its unstreamed text. None splits a character or holds a
   part of a stop string. A text may be empty.
 - A reply is decoded by itself, as `tokenizer.decode` would decode its tokens. A SentencePiece tokenizer
@@ -55,7 +56,8 @@ An error's text holds a code in brackets, since Triton's streams carry no status
 
 [Operations](operations.md#limits-and-overload) lists the codes, and which may be retried. One bad row
 fails its whole request. An input that the engine cannot apply is refused by name. The
-[limits](configuration.md#limits-of-one-request) are settings; beyond them, no input may exceed 16 MiB.
+[limits](configuration.md#limits-of-one-request) are settings. A request's guides together, and its
+`embedding_bias`, may also not exceed 16 MiB.
 
 ## Commands
 

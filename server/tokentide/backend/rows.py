@@ -14,7 +14,9 @@ Row = dict[str, Any]
 """Values by their names on `ensemble`: a scalar where the dimensions are [1], else a list."""
 
 _PROMPT_INPUTS = ("text_input", "messages", "tools", "chat_template_kwargs", "input_ids")
-_MOST_OTHER_BYTES = 16 << 20
+_BULK_INPUTS = ("guided_decoding_guide", "embedding_bias")
+_MOST_BULK_BYTES = 16 << 20
+_STRING_PREFIX_BYTES = 4
 _FLOAT32_DIGITS = 7
 _Parsed = TypeVar("_Parsed")
 
@@ -34,9 +36,13 @@ def checked_size(inputs: Tensors, limits: Limits) -> int:
     if prompt_bytes > limits.prompt_bytes:
         limit = f"at most {limits.prompt_bytes} bytes"
         raise out_of_range(" with ".join(prompts), limit, prompt_bytes)
-    for name, size in sizes.items():
-        if size > _MOST_OTHER_BYTES and name not in prompts:
-            raise out_of_range(name, f"at most {_MOST_OTHER_BYTES} bytes", size)
+    for name, array in inputs.items():
+        if array.dtype.kind == "O" and array.shape[-1] > 1:  # Even empty strings take time.
+            sizes[name] += array.size * _STRING_PREFIX_BYTES
+        is_bulk = name in _BULK_INPUTS
+        most = max(_MOST_BULK_BYTES, limits.guide_bytes) if is_bulk else limits.list_bytes
+        if sizes[name] > most and name not in prompts:
+            raise out_of_range(name, f"at most {most} bytes", sizes[name])
     return sum(sizes.values())
 
 

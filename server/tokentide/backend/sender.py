@@ -31,6 +31,10 @@ _SILENT_CHECK_S = 0.05
 _SILENT_CHECK_STEPS = 2
 _LATEST_CHECK_S = 1.0
 _CHECK_SPACING_S = 0.002
+# Triton may keep 4 KB for each response until its request ends, and keeps all that a client has not
+# read. So a long reply's chunks come further apart: 50 ms after 2,000 of them, 100 ms after 4,000.
+_UNSPACED_CHUNKS = 2000
+_SPACING_PER_CHUNK_S = 25e-6
 _ROUTINE, _URGENT = 1, 2
 
 
@@ -60,12 +64,14 @@ class Sender:
 
     def offer(self, outbox: Outbox) -> None:
         """First and last chunks go ahead: clients wait for those, and the rest only grow."""
-        if outbox.begun and outbox.unfinished:
-            if not outbox.priority:
-                outbox.priority = _ROUTINE
-                self._routine.append(outbox)
-        else:
+        if not (outbox.chunks and outbox.unfinished):
             self._hurry(outbox)
+        elif not outbox.priority and (
+            outbox.chunks < _UNSPACED_CHUNKS
+            or time.monotonic() - outbox.sent_at >= outbox.chunks * _SPACING_PER_CHUNK_S
+        ):
+            outbox.priority = _ROUTINE
+            self._routine.append(outbox)
 
     def end(self, call: Call, ending: Answer | Failure) -> None:
         """Send this as the final response, after the tokens that wait."""
@@ -77,7 +83,7 @@ class Sender:
             return
         for generation in call.generations:
             for outbox in generation.outboxes:
-                if outbox.priority:
+                if outbox.priority or outbox.streams:
                     self._hurry(outbox)
         self._urgent.append(call)
 
@@ -126,21 +132,22 @@ class Sender:
             item = self._urgent.popleft()
             if isinstance(item, Call):
                 return item, Chunk(ending=item.ending)
-            if chunk := self._take(item):
+            if chunk := self._take(item, now):
                 return item.call, chunk
         if silent := self._due_check(now):
             return silent, Chunk()
         while self._routine:
             outbox = self._routine.popleft()
-            if outbox.priority == _ROUTINE and (chunk := self._take(outbox)):
+            if outbox.priority == _ROUTINE and (chunk := self._take(outbox, now)):
                 return outbox.call, chunk
         return None
 
-    def _take(self, outbox: Outbox) -> Chunk | None:
+    def _take(self, outbox: Outbox, now: float) -> Chunk | None:
         outbox.priority = 0
         call = outbox.call
         chunk = None if call.closed or outbox.done else outbox.take()
         if chunk:
+            outbox.sent_at = now
             call.open_outboxes -= outbox.done
             call.flowing = not outbox.done
             self.sent_chunks += 1
