@@ -1,6 +1,7 @@
 """The process that holds TensorRT-LLM. It ends when its executor says so, or is gone."""
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -53,6 +54,7 @@ class Worker:
             return self.failed(str(error))
         except Exception as error:
             return self.failed(f"TensorRT-LLM cannot load {load.settings.model}: {describe(error)}")
+        gc.freeze()  # A full collection would otherwise walk all that was imported, mid-stream.
         self._serving = True
         self._send(messages.Ready(profile, self._watch.stats))
         self._in_background(self._report_stats)

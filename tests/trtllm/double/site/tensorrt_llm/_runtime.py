@@ -41,8 +41,9 @@ class Work:
         if reply[-1] == self.end_id:
             return "END_ID"
         # Matched over the prompt too (kernels/stopCriteriaKernels.cu).
-        if any((self.prompt + reply)[-len(word) :] == word for word in self.stop_words):
-            return "STOP_WORDS"
+        for word in self.stop_words:
+            if (self.prompt + reply)[-len(word) :] == word:
+                return "STOP_WORDS"
         return "LENGTH" if len(reply) == self.max_tokens else None
 
 
@@ -54,6 +55,10 @@ class Sequence:
         self.transfer = 0.0, 0.0, 0  # Start, end and bytes.
         self.garbled = False
         self.arrived = self.scheduled = time.monotonic()
+
+    @property
+    def ends_request(self):
+        return bool(self.error or (self.reason and all(s.reason for s in self.siblings)))
 
     @property
     def blocks(self):
@@ -202,7 +207,8 @@ class Runtime:
             require(not work.guide, "the grammar matcher was never created")
             cache = yield from self._receive(sequence)
             reply.append(work.handed_over[0])  # And so it is sent again.
-        while not (reply and (reason := work.ending(reply))):
+        reason = reply and work.ending(reply)
+        while not reason:
             if PLAY["free_model"]:
                 token, logprobs = 10 + len(reply), None
             else:
@@ -214,10 +220,11 @@ class Runtime:
             if matcher:
                 require(self.guide_tokenizer[1] not in reply[:-1], "the matcher has terminated")
                 matcher.consume_token(token)
-            if work.phase == "context" and work.ending(reply) in (None, "LENGTH"):
+            reason = work.ending(reply)
+            if work.phase == "context" and reason in (None, "LENGTH"):
                 self._hold(sequence, cache)
                 return
-            if not work.ending(reply):
+            if not reason:
                 yield
         sequence.reason = reason
         sequence.reply, sequence.logprobs = self._without_end_id(work, reply, sequence.logprobs)

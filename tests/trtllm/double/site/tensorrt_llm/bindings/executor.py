@@ -203,7 +203,7 @@ class Executor:
         if output.return_perf_metrics:
             metrics = PerfMetrics(sequence)
         return SimpleNamespace(
-            is_final=all(sibling.reason for sibling in sequence.siblings),
+            is_final=sequence.ends_request,
             is_sequence_final=bool(sequence.reason),
             sequence_index=sequence.index,
             output_token_ids=tokens,

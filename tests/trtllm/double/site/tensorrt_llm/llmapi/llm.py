@@ -144,7 +144,7 @@ class LLM:
         with self._lock:
             for sequence in sequences:
                 sent, sequence.sent = sequence.sent, len(sequence.reply)
-                is_final = bool(sequence.error) or all(s.reason for s in sequence.siblings)
+                is_final = sequence.ends_request
                 find = self._results.pop if is_final else self._results.get
                 if result := find(sequence.request_id, None):
                     logprobs, sequence.logprobs = sequence.logprobs, []
