@@ -72,6 +72,9 @@ ensure_venv() {
   local extra=${1:-} python wanted
   local stamp=$venv/.installed${extra:+-$extra}
   check_system
+  # Two scripts may start at once, and two pips would break each other's work.
+  exec 9<"$root/scripts"
+  flock 9 2>/dev/null || true
   if ! venv_works; then
     [[ ! -e $venv || -f $venv/pyvenv.cfg ]] || fail "$venv is not a virtual environment; move it"
     python=$(find_python) || exit 1
@@ -85,6 +88,7 @@ ensure_venv() {
     (cd "$root" && pip_install --constraint constraints.txt --editable ".${extra:+[$extra]}")
     echo "$wanted" | tee "$venv/.installed" >"$stamp"
   fi
+  exec 9<&-
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
 

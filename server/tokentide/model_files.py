@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub, and reads its JSON. Imports no torch."""
 
 import errno
+import fnmatch
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -67,7 +68,6 @@ def _explain(error: Exception) -> str:
 def _download(name: str, patterns: list[str]) -> Path:
     """File by file, since mirrors of the hub often lack the listing that a snapshot asks for."""
     from huggingface_hub import hf_hub_download, model_info, snapshot_download
-    from huggingface_hub.utils import filter_repo_objects
 
     wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _OTHER_FORMATS}
     try:
@@ -77,12 +77,20 @@ def _download(name: str, patterns: list[str]) -> Path:
             return Path(snapshot_download(name, local_files_only=True, **wanted))
         except OSError:
             raise error from None
-    first, *others = filter_repo_objects([file.rfilename for file in listed], **wanted)
+    first, *others = (
+        file.rfilename
+        for file in listed
+        if _matches(file.rfilename, patterns) and not _matches(file.rfilename, _OTHER_FORMATS)
+    )
     folder = Path(hf_hub_download(name, first)).parent  # Of the current revision.
     missing = [file for file in others if not (folder / file).exists()]
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(lambda file: hf_hub_download(name, file), missing))
     return folder
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def read_json(path: Path) -> dict[str, Any]:
