@@ -7,7 +7,7 @@ import signal
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,17 @@ def changed_settings(settings: Settings) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def serving(settings: Settings, log: Path) -> Iterator[Server]:
-    """`tokentide serve` on free ports. Its log is kept, and shown only if it does not start."""
+def serving(settings: Settings) -> AbstractContextManager[Server]:
+    """`tokentide serve` on free ports."""
     # Unless told, `running_server` gives the engine one thread, to suit tests.
-    changed = {"cpu_threads": None} | changed_settings(settings)
+    return running_server(settings.model, **{"cpu_threads": None} | changed_settings(settings))
+
+
+@contextmanager
+def logging_to(log: Path, running: AbstractContextManager[Server]) -> Iterator[Server]:
+    """The server's log is kept there, and shown only if it does not start."""
     with ExitStack() as stack:
-        server = stack.enter_context(running_server(settings.model, **changed))
+        server = stack.enter_context(running)
         try:
             yield server
         finally:

@@ -109,7 +109,7 @@ class Comparison:
         self._run_target(EngineTarget(executor, self._settings), executor.stats())
 
     def _run_server(self) -> None:
-        with common.serving(self._settings, self._out / "server.log") as server:
+        with common.logging_to(self._out / "server.log", common.serving(self._settings)) as server:
             ensemble = EnsembleWire(server.grpc_url)
             stats = msgspec.convert(ensemble.status()["stats"], Stats)
             if self._cases_for("ensemble"):

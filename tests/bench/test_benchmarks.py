@@ -8,22 +8,18 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.make_model import VOCAB_SIZE, write_model
+from benchmarks import plot
+from benchmarks.make_model import TINY, VOCAB_SIZE, write_model
+from benchmarks.targets import describe_targets
 from tests.support.server import clean_env
-
-MINIATURE = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
+from tokentide.bench.measurement import Measurement
+from tokentide.bench.workload import Load, Workload
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("miniature")
-    write_model(folder, **MINIATURE)
+    write_model(folder, **TINY)
     return folder
 
 
@@ -52,14 +48,18 @@ def test_every_id_of_the_made_up_tokenizer_is_whole_text(model):
     assert "Tide, 6.5!" in chat
 
 
-def test_compare_measures_every_part_and_survives_a_failing_workload(model, tmp_path):
+def test_compare_measures_every_part_and_survives_a_failing_workload(model, tmp_path, monkeypatch):
     done, results = run_script("compare", model, tmp_path, ["gpu", "--workloads", "300/2@1,8/4@2"])
     measured = [m for m in results["measurements"] if m["load"]["concurrency"] == 2]
     assert [m["target"] for m in measured] == ["floor", "generate", "engine", "ensemble", "gateway"]
     assert [m["output_tokens"] for m in measured[1:]] == [8] * 4
     assert all(m["tokens_per_s"] > 0 for m in measured)
     assert "ensemble / engine" in done.stdout
-    assert (tmp_path / "compare.png").stat().st_size
+    monkeypatch.setattr(
+        "sys.argv", ["plot", str(tmp_path / "compare.json"), "--out", str(tmp_path / "plot.svg")]
+    )
+    plot.main()
+    assert "gateway, 8/4" in (tmp_path / "plot.svg").read_text()
     assert done.returncode == 1
     assert [failure.split(",")[0] for failure in results["failures"]] == [
         "engine",
@@ -68,11 +68,24 @@ def test_compare_measures_every_part_and_survives_a_failing_workload(model, tmp_
     ]
 
 
+@pytest.mark.parametrize(
+    ("tokens_per_s", "failed", "verdict"), [(107, 0, "met"), (106, 0, "MISSED"), (200, 1, "MISSED")]
+)
+def test_a_target_scales_with_the_floor_and_allows_no_failure(tokens_per_s, failed, verdict):
+    same = {"target": "", "workload": Workload(), "load": Load(concurrency=1)}
+    parts = {
+        "floor": Measurement(**same, tokens_per_s=251 / 2),
+        "ensemble": Measurement(**same, tokens_per_s=tokens_per_s, failed=failed),
+    }
+    [line] = describe_targets("gpu", {"single": parts})
+    assert line.split()[0] == verdict
+
+
 def test_disaggregation_times_hand_offs_and_gaps(model, tmp_path):
     sizes = "--prompt-tokens 64 --handoffs 2 --streams 2 --reply-tokens 8 --long-prompts 2"
     done, results = run_script("disaggregation", model, tmp_path, sizes.split())
     assert done.returncode == 0
-    # One layer, keys and values, 2 heads of 16 float32 values.
-    assert results["handoff"]["bytes"] == 64 * 2 * 2 * 16 * 4
+    # 2 layers, keys and values, 2 heads of 16 float32 values.
+    assert results["handoff"]["bytes"] == 64 * 2 * 2 * 2 * 16 * 4
     assert [ms > 0 for ms in results["handoff"]["transfer_ms"]] == [True] * 3
     assert [m["target"] for m in results["measurements"]] == ["pooled"] * 3 + ["single"] * 3

@@ -29,38 +29,48 @@ def script(name, *arguments):
 
 def load_test(server, folder, *arguments):
     urls = ("--host", server.grpc_url, "--api-url", server.api_url)
-    done = script("load-test", *urls, "--csv", folder / "run", *arguments)
+    done = script("load-test", *urls, "--run-time", "300s", "--csv", folder / "run", *arguments)
     with (folder / "run_stats.csv").open() as file:
         return done, {row["Name"]: row for row in csv.DictReader(file)}
 
 
 def test_every_kind_of_user_streams_and_is_counted_in_tokens(server, tmp_path):
-    done, rows = load_test(server, tmp_path, "-t", "4s", "--reply-tokens", 40)
+    done, rows = load_test(server, tmp_path, "-u", 30, "--requests-per-user", 1)
     assert done.returncode == 0, done.stderr
     assert {int(rows[user]["Failure Count"]) for user in USERS} == {0}
     tokens = {user: float(rows[user]["Average Content Size"]) for user in USERS}
-    assert 0 < tokens.pop("EarlyLeaver") < 8 * 40
-    assert set(tokens.values()) == {40}
+    assert 0 < tokens.pop("EarlyLeaver") < 8 * 64
+    assert set(tokens.values()) == {64}
     requests = sum(int(rows[user]["Request Count"]) for user in USERS)
-    assert int(rows["Aggregated"]["Request Count"]) == requests
+    assert int(rows["Aggregated"]["Request Count"]) == requests == 30
     assert int(rows["first token"]["Request Count"]) == requests
-    for name in ("first token", "per token", "output"):
-        assert float(rows[name]["Average Response Time"]) > 0
+    means = {name: float(row["Average Response Time"]) for name, row in rows.items()}
+    assert 0 < means["per token"] < means["Aggregated"] > means["first token"] > 0
+    # Users that blocked one another would have one stream open at a time.
+    wall_ms = 1000 * requests * float(rows["Aggregated"]["Average Content Size"]) / means["output"]
+    assert requests * means["Aggregated"] / wall_ms > 10
 
 
 def test_failures_and_thresholds_set_the_exit_status(server, tmp_path):
     done, rows = load_test(
         server,
         tmp_path,
-        *("-t", "2s", "-u", 5, "--reply-tokens", 4, "--long-prompt-words", 5000),
+        *("--requests-per-user", 2, "-u", 5, "--reply-tokens", 4, "--long-prompt-words", 5000),
         *("--max-first-token-ms", 0.001, "--min-tokens-per-s", 1e9, "ShortChat", "LongPrompt"),
     )
     assert done.returncode == 1
     too_long = rows["LongPrompt"]
-    assert int(too_long["Failure Count"]) == int(too_long["Request Count"]) > 0
+    assert int(too_long["Failure Count"]) == int(too_long["Request Count"]) == 2
     assert float(too_long["Average Content Size"]) == 0
     for missed in ("failed, above 0.0%", "p99 of first token", "tokens/s is below"):
         assert missed in done.stderr
+
+
+def test_the_locustfile_needs_only_the_client_package():
+    check = "import sys, tests.load.locustfile; sys.exit('tokentide' in sys.modules)"
+    subprocess.run(
+        [sys.executable, "-c", f"import locust; {check}"], cwd=SCRIPTS.parent, check=True
+    )
 
 
 def test_perf_analyzer_streams_and_is_counted_in_tokens(server, tmp_path):
