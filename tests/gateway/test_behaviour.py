@@ -183,6 +183,8 @@ def test_refusals_name_the_parameter(http, path, body, param, words):
         (b"[" * 100_000, 400),
         (b'{"a":' * 500 + b"1" + b"}" * 500, 400),
         (b'{"a": [' + b"[]," * 300_000 + b"[]]}", 413),
+        (b'{"a": [' + b'"",' * 300_000 + b"0]}", 413),
+        (b'{"a": [' + b"0," * 1_300_000 + b"0]}", 413),
         (b" " * (9 << 20), 413),
     ],
     ids=lambda value: f"{value!r:.24}",

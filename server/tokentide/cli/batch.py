@@ -12,6 +12,7 @@ from typing import Any
 
 from tokentide.cli.prompt_file import Row, read_rows
 from tokentide.errors import SetupError
+from tokentide.json_text import on_one_line
 from tokentide_client import Client, ClientError, Reply, UnavailableError
 
 # Rows read ahead for each one in flight, so that one long reply does not leave the server idle.
@@ -19,10 +20,8 @@ _READ_AHEAD = 8
 
 
 def print_json(value: object) -> None:
-    line = json.dumps(value, ensure_ascii=False)
-    for code in (0x85, 0x2028, 0x2029):  # Some readers split lines at these.
-        line = line.replace(chr(code), f"\\u{code:04x}")
-    print(line, flush=True)
+    print(on_one_line(json.dumps(value, ensure_ascii=False).encode(errors="replace")).decode())
+    sys.stdout.flush()
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:

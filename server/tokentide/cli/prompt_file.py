@@ -14,10 +14,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from tokentide.cli.connection import SAMPLING
 from tokentide.errors import SetupError
+from tokentide.json_text import parse_json
 from tokentide_client import Options
 
 FORMATS = ("text", "jsonl", "csv")
@@ -133,8 +132,8 @@ def _json_row(number: int, line: str, column: str) -> Row:
     if error := _encoding_error(line):
         raise ValueError(error)
     try:
-        value = msgspec.json.decode(line)
-    except (msgspec.MsgspecError, RecursionError) as fault:
+        value = parse_json(line)
+    except ValueError as fault:
         raise ValueError(f"not valid JSON: {fault}") from None
     if isinstance(value, str):
         return Row(number, value)
@@ -148,7 +147,25 @@ def _json_row(number: int, line: str, column: str) -> Row:
     row = _row(number, fields, column, Options.__annotations__)
     if isinstance(row.prompt, list) and all(isinstance(item, str | list) for item in row.prompt):
         row.error = f"{column} must be text, token ids or messages, got {row.prompt!r:.80}"
+    elif isinstance(row.prompt, list):
+        row.prompt = [_message(item) if isinstance(item, dict) else item for item in row.prompt]
+    # Tables that were exported as JSON hold numbers as text, and whole numbers as 12.0.
+    for name, item in row.options.items():
+        if name in SAMPLING and isinstance(item, str):
+            row.options[name] = _option(name, item.strip())
+        elif isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
+            row.options[name] = int(item)
     return row
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    """A template would write `USER` into the prompt as a role that the model has never seen."""
+    message = {_key(name): item for name, item in message.items()}
+    if isinstance(role := message.get("role"), str):
+        message["role"] = _key(role)
+        if not re.fullmatch("[a-z_]+", message["role"]):
+            raise ValueError(f"a role must be a word such as user or assistant, got {role!r:.80}")
+    return message
 
 
 def _row(number: int, fields: dict[str, Any], column: str, option_names: Iterable[str]) -> Row:

@@ -8,13 +8,9 @@ import msgspec
 from starlette.requests import Request
 
 from tokentide.gateway.errors import ApiError, Fault
+from tokentide.json_text import TooManyValuesError, parse_json
 
 T = TypeVar("T")
-
-_MAX_DEPTH = 128
-# Two bytes of JSON can take 60 of memory, so the body's length alone is too weak a bound.
-_MAX_CONTAINERS = 200_000
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:
@@ -32,13 +28,10 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
 
 
 def parse_body(body: bytes, kind: type[T]) -> T:
-    if (count := _containers(body)) > _MAX_CONTAINERS:
-        count = _containers(_bare(body))
-    if count > _MAX_CONTAINERS:
-        message = f"the body must hold at most {_MAX_CONTAINERS} arrays and objects, got {count}"
-        raise ApiError(Fault.TOO_LARGE, message)
     try:
         values = parse_json(body)
+    except TooManyValuesError as error:
+        raise ApiError(Fault.TOO_LARGE, f"the body is too large: {error}") from None
     except ValueError as error:
         raise ApiError(Fault.MALFORMED, f"the body is not valid JSON: {error}") from None
     if not isinstance(values, dict):
@@ -51,38 +44,6 @@ def parse_body(body: bytes, kind: type[T]) -> T:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         raise _refusal(str(error), values) from None
-
-
-def parse_json(text: str | bytes) -> Any:
-    """Raises `ValueError`. The result is shallow enough for code that recurses into it."""
-    too_deep = ValueError(f"it must be nested at most {_MAX_DEPTH} deep")
-    try:
-        value = msgspec.json.decode(text)
-    except RecursionError:
-        raise too_deep from None
-    except msgspec.MsgspecError as error:
-        raise ValueError(str(error)) from None
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(_MAX_DEPTH):
-        if not level:
-            return value
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if child and type(child) in (dict, list)
-        ]
-    raise too_deep
-
-
-def _containers(text: bytes) -> int:
-    return text.count(b"[") + text.count(b"{")
-
-
-def _bare(text: bytes) -> bytes:
-    """JSON without what its strings hold."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
-    return re.sub(rb'"[^"]*"', b"", marks.replace(b'""', b""))
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

@@ -38,11 +38,16 @@ def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
 
 
 def _operation(route: Route, schema_of: dict[Any, Any]) -> dict[str, Any]:
-    def content(json: Any, events: Any = None) -> dict[str, Any]:
-        kinds = {"application/json": json, "text/event-stream": events}
-        return {media: {"schema": schema_of[kind]} for media, kind in kinds.items() if kind}
+    def content(kind: Any) -> dict[str, Any]:
+        return {"application/json": {"schema": schema_of[kind]}} if kind else {}
 
-    error = content(dialect_of(route.path).error_type)
+    error_type = dialect_of(route.path).error_type
+    success, error = content(route.response), content(error_type)
+    if route.event:
+        payloads = {"anyOf": [schema_of[route.event], schema_of[error_type]]}
+        json = {"type": "string", "contentMediaType": "application/json", "contentSchema": payloads}
+        data = {"anyOf": [json, {"const": "[DONE]"}]} if route.path.startswith("/v1/") else json
+        success["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
     operation: dict[str, Any] = {
         "summary": route.summary,
         "operationId": route.handler.__name__,
@@ -51,7 +56,7 @@ def _operation(route: Route, schema_of: dict[Any, Any]) -> dict[str, Any]:
             for name in re.findall(r"{(\w+)", route.path)
         ],
         "responses": {
-            "200": {"description": "Success", "content": content(route.response, route.event)},
+            "200": {"description": "Success", "content": success},
             "4XX": {"description": "Refused. A 429 may be retried.", "content": error},
             "5XX": {"description": "Failed. A 503 may be retried.", "content": error},
         },

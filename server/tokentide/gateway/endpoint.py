@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from tokentide.gateway.body import parse_body, read_body
 from tokentide.gateway.errors import ApiError, dialect_of, from_client_error
 from tokentide.gateway.upstream import Upstream
+from tokentide.json_text import on_one_line
 from tokentide_client import ClientError
 
 encode_json = msgspec.json.Encoder().encode
@@ -21,17 +22,11 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-# JSON may hold these as they are, but httpx and others split lines at them.
-_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 def event(data: object) -> bytes:
     """One server-sent event, on one line whatever its text holds."""
-    line = encode_json(data)
-    if not line.isascii():
-        for raw, escaped in _LINE_BREAKS:
-            line = line.replace(raw, escaped)
-    return b"data: %b\n\n" % line
+    return b"data: %b\n\n" % on_one_line(encode_json(data))
 
 
 @dataclass(slots=True)

@@ -64,7 +64,8 @@ def from_client_error(error: tokentide_client.ClientError, names: Mapping[str, s
     if fault is not Fault.INVALID:
         return ApiError(fault, str(error))
     claim, *quoted = re.split(r"(, got |: )", str(error), maxsplit=1)
-    claim = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), claim)
+    # An aside in brackets and the name of a type are not options, whatever words they hold.
+    claim = re.sub(r"\(.*?\)|\btype \w+|\w+", lambda word: names.get(word[0], word[0]), claim)
     params = {*tokentide_client.Options.__annotations__, *names.values(), "prompt", "messages"}
     param = next((word for word in re.findall(r"\w+", claim) if word in params), None)
     if re.search(r"\bcontext\b", claim):  # Frameworks look for this code, and shorten the history.

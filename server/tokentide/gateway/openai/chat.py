@@ -46,7 +46,7 @@ async def create_chat_completion(upstream: Upstream, request: ChatRequest) -> An
     if request.logprobs:
         options |= {"logprobs": True, "tokens": True, "top_logprobs": request.top_logprobs or None}
     server = await served_model(upstream, request.model)
-    await plan.prepare()
+    await plan.prepare(server.limits["guide_bytes"])
     if server.template_takes_tools:
         options["tools"] = plan.tools() or None
     else:

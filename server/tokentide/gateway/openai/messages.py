@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from tokentide.gateway.body import parse_json
 from tokentide.gateway.errors import invalid, unsupported
 from tokentide.gateway.extras import fields_of
 from tokentide.gateway.openai.requests import EarlierToolCall, JsonObject, Message
+from tokentide.json_text import parse_json
 
 _TOOLS_INTRODUCTION = """\
 You can call these functions:

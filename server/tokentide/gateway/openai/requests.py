@@ -8,6 +8,7 @@ from tokentide.gateway.errors import invalid, unsupported
 from tokentide.gateway.extras import Count, Extras, Penalty, Positive, Probability, fields_of
 
 JsonObject = dict[str, Any]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 FunctionName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
 
 _SAME_NAME = (
@@ -65,7 +66,7 @@ class GenerationRequest(Extras, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=16384)] | None = None
     response_format: ResponseFormat | None = None
     user: str | None = None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from tokentide.gateway.body import parse_json
+from tokentide.json_text import parse_json
 
 
 class CallPiece(NamedTuple):

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from tokentide.gateway.endpoint import encode_json
 from tokentide.gateway.errors import invalid
 from tokentide.gateway.extras import fields_of
 from tokentide.gateway.openai.requests import ChatRequest, Function, JsonObject, NamedToolChoice
@@ -22,10 +23,14 @@ class ToolPlan:
         self._reply_schema = request.reply_schema
         self._checks: dict[str, ArgumentCheck] = {}
 
-    async def prepare(self) -> None:
+    async def prepare(self, limit_bytes: int) -> None:
         """Compile the checks of strict functions, where no guide will hold their calls."""
         if self._forced or self._reply_schema is not None:
             return
+        size = len(encode_json([it.parameters for it in self._functions if it.strict]))
+        if size > limit_bytes:
+            problem = f"must hold at most {limit_bytes} bytes of strict schemas, got {size}"
+            raise invalid("tools", problem)
         for index, function in enumerate(self._functions):
             if function.strict:
                 schema, param = _arguments_schema(function), f"tools[{index}].function.parameters"
