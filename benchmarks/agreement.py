@@ -5,7 +5,9 @@
     python -m benchmarks.agreement --url 127.0.0.1:8001
 
 Each tool runs by its own command, in turns, so that a drifting machine treats them alike. The exit
-status is 1 if their medians differ by more than 10%. Run it on an idle machine.
+status is 1 if their median tokens/s or times per token differ by more than 10%. First-token times
+are shown but not judged: they depend on whether a request just catches an engine step or misses it.
+Run it on an idle machine.
 """
 
 import argparse
@@ -98,9 +100,9 @@ def compare(args: argparse.Namespace) -> bool:
     medians = [list(map(statistics.median, zip(*each, strict=True))) for each in runs.values()]
     for name, figures in zip(tools, medians, strict=True):
         print(row.format(f"{name}, median", *figures))
-    spreads = [max(values) / min(values) - 1 for values in zip(*medians, strict=True)]
+    spreads = Figures(*(max(values) / min(values) - 1 for values in zip(*medians, strict=True)))
     print("{:<24}{:>10.1%}{:>17.1%}{:>15.1%}".format("highest above lowest", *spreads))
-    return max(spreads) <= _TOLERANCE
+    return max(spreads.tokens_per_s, spreads.per_token_ms) <= _TOLERANCE
 
 
 def start_server(args: argparse.Namespace, stack: ExitStack) -> Server:

@@ -16,10 +16,11 @@ SUITES = {
         "first-token": ("128/2@1x40", ("engine", "ensemble", "gateway")),
         "streams": ("128/128@128x384", ("engine", "ensemble", "gateway")),
         "batch": ("128/128@256x512", ("ensemble",)),
-        "saturated": ("128/128@1024x2048", ("floor", "generate", "engine", "ensemble")),
-        "sampled": ("128/128@1024x2048+sampled", ("ensemble",)),
-        "long-prompt": ("2048/128@160", ("floor", "ensemble")),
-        "long": ("1000/1000@256", ("floor", "ensemble")),
+        "saturated": ("128/128@1024x3072", ("floor", "generate", "engine", "ensemble")),
+        "sampled": ("128/128@1024x3072+sampled", ("ensemble",)),
+        # These have no floor: it leaves out attention, which is much of their work.
+        "long-prompt": ("2048/128@160", ("ensemble",)),
+        "long": ("1000/1000@256", ("ensemble",)),
         "curve": ("128/128@8,128/128@32,128/128@512", ("engine", "ensemble")),
         # The most requests that are admitted, and a very long prompt: neither may exhaust memory.
         "limits": ("16/16@4000+sampled,32768/2@1", ("ensemble",)),

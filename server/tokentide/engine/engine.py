@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokentide.capabilities import ExecutorInfo
+from tokentide.capabilities import ExecutorInfo, Feature
 from tokentide.engine.batch import Batch, flatten
 from tokentide.engine.deadlines import Deadlines
 from tokentide.engine.guide import Matcher
@@ -51,6 +51,8 @@ class Engine:
     def __init__(self, parts: EngineParts) -> None:
         self.info = parts.info
         self.importer = Importer(parts.runner.cache.pages, parts.shared_cache)
+        if Feature.HANDOFF in parts.info.features:
+            self.importer.warm_up()
         self._parts = parts
         self._scheduler = parts.scheduler
         self._jobs: dict[int, Job] = {}

@@ -48,6 +48,11 @@ class Importer:
         self._own = own
         self._sources: dict[SharedCache, tuple[Tensor, Callable[[], None]]] = {}
 
+    def warm_up(self) -> None:
+        """Compile the copy now, or the first hand-off would stall a step."""
+        if self._pages.is_cuda:
+            self._copy(self._pages, [(0, 0)])
+
     def pull(self, ticket: Ticket, blocks: list[int]) -> None:
         """Copy the ticket's blocks into these. Returns once the copy is complete."""
         _check_expiry(ticket)
