@@ -1,5 +1,6 @@
 """The middle stage, with the test in postprocessing's place and in charge of the engine's steps."""
 
+import gc
 import queue
 
 import pytest
@@ -8,6 +9,7 @@ from tests.backend.recorder import Recorder
 from tests.support.scripted_executor import FAILING_ID, ScriptedExecutor
 from tests.support.server import wait_until
 from tokentide.backend import sender
+from tokentide.backend.calls import Generation
 from tokentide.backend.generator import Generator
 from tokentide.backend.messages import Generate, Probe, Prompt, Returns, pack, unpack_chunk
 from tokentide.errors import OverloadedError
@@ -112,6 +114,21 @@ def test_one_prompts_failure_ends_the_call_and_its_other_prompts(generator):
     assert last_chunk(generator, reply).ending.code == "engine_error"
     wait_until(lambda: not generator.executor.stats().active_requests)
     assert (generator.inflight, generator.state()[0]) == (0, "ready")
+
+
+def test_nothing_is_kept_of_a_call_that_finished_failed_or_was_cancelled(generator):
+    def generations():
+        return sum(type(each) is Generation for each in gc.get_objects())
+
+    gc.collect()
+    before = generations()
+    replies = [start(generator, ids, max_tokens=5) for ids in ((300,), (300, FAILING_ID))]
+    replies.append(start(generator, (300,), stream=False))
+    assert generations() > before
+    generator.cancel(replies[-1].take_chunk().cancel_key)
+    for reply in replies:
+        last_chunk(generator, reply)
+    wait_until(lambda: generations() == before, "the generations to be freed", timeout_s=20)
 
 
 def test_prompts_are_submitted_all_or_none(generator):

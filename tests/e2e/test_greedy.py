@@ -56,6 +56,14 @@ def test_among_16_different_streams(server):
     assert [stream.text for stream in streams] == [expected(tiny_model(), p, 24) for p in prompts]
 
 
+def test_20_streams_all_begin_before_any_ends(server):
+    streams = [ask(server, "Hi", 2000, ignore_eos=True, request_id="twenty") for _ in range(20)]
+    for stream in streams:
+        stream.read()
+    Stream(server, request_id="twenty", stop=True).finish()
+    assert {stream.reason for stream in streams} == {"cancelled"}
+
+
 def test_with_chunked_prefill_and_then_on_a_prefix_hit(cramped):
     prompt = " ".join(map(str, range(80)))
     prompt_tokens = len(reference_tokenizer(tiny_model()).encode(prompt))
