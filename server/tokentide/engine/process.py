@@ -1,6 +1,7 @@
 """The built-in engine's process: takes commands between steps, and sends an update a step."""
 
 import gc
+import os
 import queue
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -99,6 +100,8 @@ class _Loop:
 
 
 def main() -> NoReturn:
+    # By default torch's threads spin for milliseconds, on cores that the server needs too.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     inbox = _Inbox()
 
     def run(settings: Settings, placement: Placement, send: Send) -> None:
