@@ -17,6 +17,7 @@ from tokentide.settings import DEFAULT_MODEL, Settings
 from tokentide_client import Client
 
 MAX_INFLIGHT = 64
+BATCH_SIZE = 60
 END = "<|im_end|>"
 FAIL = "<repo_name>"
 """The engine fails when a reply reaches this."""
@@ -49,7 +50,9 @@ def running_parrot():
         (model / "chat_template.jinja").write_text(_TEMPLATE)
         # An endless reply would take over four minutes, so one that ends sooner was stopped.
         settings = Settings(model=str(model), max_seq_len=1 << 17, max_inflight=MAX_INFLIGHT)
-        repository = write_scripted_repository(Path(folder, "repository"), settings)
+        repository = write_scripted_repository(
+            Path(folder, "repository"), settings, batch_size=BATCH_SIZE
+        )
         with running_triton(repository, arguments=["--disable-auto-complete-config"]) as server:
             yield server
 

@@ -7,8 +7,9 @@ import socket
 import openai
 import pytest
 
-from tests.client.parrot import END, FAIL, filled, user, wait_for_active
+from tests.client.parrot import BATCH_SIZE, END, FAIL, filled, user, wait_for_active
 from tests.gateway.running import CHAT, COMPLETIONS, KEY, events
+from tokentide_client import Client
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -36,15 +37,33 @@ def error_of(response):
     return body["error"]
 
 
+def posted(gateway, path, body):
+    """The socket of a request that has been sent."""
+    content = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+    connection = socket.create_connection(("127.0.0.1", gateway.port))
+    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+    return connection
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_closing_the_socket_stops_the_generation(parrot, gateway, stream):
     for path, body in generations(" a", stream):
-        content = json.dumps(body)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
-        with socket.create_connection(("127.0.0.1", gateway.port)) as connection:
-            connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        with posted(gateway, path, body):
             wait_for_active(parrot, 1)
         wait_for_active(parrot, 0)
+
+
+def test_a_queued_request_whose_client_leaves_never_starts(parrot, gateway):
+    with Client(parrot.grpc_url) as client:
+        prefilled = client.stats(60)["prefilled_tokens"]
+        with posted(gateway, COMPLETIONS, {"prompt": [" a"] * BATCH_SIZE, **ENDLESS}):
+            wait_for_active(parrot, BATCH_SIZE)
+            with posted(gateway, CHAT, HI):
+                wait_for_active(parrot, BATCH_SIZE + 1)
+            wait_for_active(parrot, BATCH_SIZE)
+        wait_for_active(parrot, 0)
+        assert client.stats(60)["prefilled_tokens"] == prefilled + BATCH_SIZE
 
 
 def test_the_sdks_hang_up(parrot, parrot_api, parrot_hub):

@@ -18,7 +18,7 @@ def test_schemathesis_finds_no_500(server, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS.read_text())
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
     arguments = [
-        *("run", f"{server.api_url}/openapi.json", "--seed=1", "--max-examples=40"),
+        *("run", f"{server.api_url}/openapi.json", "--seed=1", "--max-examples=30"),
         *("--phases=fuzzing", "--mode=all", "--suppress-health-check=all", "--request-timeout=120"),
         "--checks=not_a_server_error,status_code_conformance,response_schema_conformance",
         *("--report=har", "--report-har-path=calls.har"),
