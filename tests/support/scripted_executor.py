@@ -108,13 +108,16 @@ class ScriptedExecutor:
         due = 0.0
         while self.state.state != "dead":
             with self._changed:
-                self._changed.wait_for(lambda: self._open or self.state.state == "dead")
+                if not self._open:
+                    self._changed.wait_for(lambda: self._open or self.state.state == "dead")
+                    due = time.monotonic()
             self.stepping.wait()
             with self._changed:
                 self._step()
             # A late step is made up for, but not a pause.
             due = max(due + self._step_s, time.monotonic() - 4 * self._step_s)
-            time.sleep(max(due - time.monotonic(), 0))
+            if self._open:  # An idle engine starts a request at once.
+                time.sleep(max(due - time.monotonic(), 0))
 
     def _step(self):
         responses = []

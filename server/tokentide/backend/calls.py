@@ -27,7 +27,7 @@ class Call:
         self.open_outboxes = 0
         self.ending: Answer | Failure | None = None
         """Ends the call in place of its outboxes."""
-        self.closed = False
+        self.begun = self.closed = False
         self.flowing = False
         """Its chunks come often enough to notice a cancel by."""
         self.checked_at = 0.0

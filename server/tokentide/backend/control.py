@@ -95,6 +95,7 @@ class ControlClient:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
+        self._lock = threading.Lock()
         self._connection: socket.socket | None = None
 
     def progress(self, serial: int) -> None:
@@ -104,14 +105,15 @@ class ControlClient:
         self._send(_CANCEL, key)
 
     def _send(self, kind: bytes, value: int) -> None:
-        try:
-            self._connection = self._connection or _connect(self._pid)
-            self._connection.sendall(_RECORD.pack(kind, value))
-        except OSError as error:
-            logger.warning("postprocessing cannot report to tensorrt_llm: %s", error)
-            if self._connection:
-                self._connection.close()
-            self._connection = None
+        with self._lock:
+            try:
+                self._connection = self._connection or _connect(self._pid)
+                self._connection.sendall(_RECORD.pack(kind, value))
+            except OSError as error:
+                logger.warning("postprocessing cannot report to tensorrt_llm: %s", error)
+                if self._connection:
+                    self._connection.close()
+                self._connection = None
 
 
 def _connect(pid: int) -> socket.socket:

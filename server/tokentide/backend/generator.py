@@ -1,7 +1,7 @@
 """The middle stage: admits requests, gives them to the executor and gathers its responses.
 
 Three threads meet here. Triton's calls `handle`, the pump takes the executor's responses, and the
-sender sends. The sender's lock guards what they share; the executor is never called under it.
+sender sends what waits. Its lock guards what they share; the executor is never called under it.
 """
 
 import itertools
@@ -142,9 +142,10 @@ class Generator:
                 Generation(call, prompt, index if several else None, vocabulary)
                 for index, prompt in enumerate(job.prompts)
             ]
-            left = call.reply.is_cancelled()
-            if not left:
-                self._submit(generations)
+            self._submit(generations)
+            # Asked while the engine starts; once the call is known, its reply may end at any time.
+            if call.reply.is_cancelled():
+                self._cancel(generations)
             call.received_ns, call.generations, call.slots = job.received_ns, generations, slots
             call.open_outboxes = sum(len(generation.outboxes) for generation in generations)
             with self._changed:
@@ -152,10 +153,8 @@ class Generator:
                 self._calls[call.key] = call
                 self.sender.watch(call)
                 for generation in generations:
-                    if generation.engine_id is None:
-                        self._finish_unstarted(generation)
-                    else:
-                        self._generations[generation.engine_id] = generation
+                    assert generation.engine_id is not None
+                    self._generations[generation.engine_id] = generation
                 self._changed.notify()
 
     def _check(self, job: Generate) -> int:
@@ -192,11 +191,6 @@ class Generator:
             self._cancel(generations)
             raise
 
-    def _finish_unstarted(self, generation: Generation) -> None:
-        for index in range(len(generation.sequences)):
-            if outbox := generation.add(Response(0, [], index, "cancelled")):
-                self.sender.offer(outbox)
-
     def _stop(self, request_id: str) -> None:
         if not request_id:
             raise InvalidRequestError("stop needs the id of the request to stop, got an empty id")
@@ -223,6 +217,7 @@ class Generator:
                     strays = self._deliver(strays)
                 for response in strays:
                     self._prober.add(response)
+            self.sender.flush()
             self._prober.answer_overdue()
             # Statistics may lag, and a step that only prefills has no responses.
             earlier, iteration = iteration, self.executor.stats().iteration
@@ -249,7 +244,6 @@ class Generator:
                         unwanted += self._fail(generation.call, error)
                 elif not generation.unfinished:
                     unwanted.append(generation)
-            self._changed.notify()
         self._cancel(unwanted)
         return strays
 

@@ -31,7 +31,7 @@ class LocalEnsemble:
         self._postprocessor = Postprocessor(vocabulary, lambda _: self._generator)
 
     def infer(self, inputs: Tensors, request_id: str, on_response: OnResponse) -> None:
-        """Returns at once. One thread calls every `on_response`, so none of them may block."""
+        """Returns at once. Only one `on_response` runs at a time, so none of them may block."""
         if self._closed:
             on_response(None, UnavailableError("the engine was closed").tagged(), True)
             return

@@ -1,5 +1,6 @@
 """What the stages tell each other, each message packed in one tensor."""
 
+import logging
 from typing import Any, Protocol
 
 import msgspec
@@ -11,6 +12,8 @@ from tokentide.errors import InvalidRequestError, TokentideError
 from tokentide.request import Request, TokenIds
 from tokentide.results import FinishReason, RequestMetrics, TopLogprobs
 
+logger = logging.getLogger(__name__)
+
 
 class Reply(Protocol):
     """A stage's way back to its caller. Nothing may touch it after the final response."""
@@ -21,6 +24,17 @@ class Reply(Protocol):
         """Send an error as the final response."""
 
     def is_cancelled(self) -> bool: ...
+
+
+def fail_quietly(reply: Reply, error: Exception) -> None:
+    """End the reply with any error, where raising is no option."""
+    if not isinstance(error, TokentideError):
+        logger.error("a request could not be handled", exc_info=error)
+        error = TokentideError(f"the request could not be handled: {type(error).__name__}")
+    try:
+        reply.fail(error)
+    except Exception:
+        logger.exception("an error could not be sent")
 
 
 class Stage(Protocol):
@@ -132,8 +146,11 @@ class Chunk(Struct, omit_defaults=True):
     """Instead of parts."""
     source_pid: int = 0
     """The process that postprocessing reports to."""
-    cancel_key: int = 0
-    """Report this if the client has left. Clients' own ids may be empty or repeat."""
+    key: int = 0
+    """Names the call. Clients' own ids may be empty or repeat."""
+    check_cancel: bool = False
+    """Report the key if the client has left."""
+    more_follow: bool = False
     serial: int = 0
     """Report this as progress, unless it is 0."""
 

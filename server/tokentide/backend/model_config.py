@@ -11,6 +11,11 @@ _WHY_ONE_INSTANCE = {
 }
 
 
+def is_decoupled(model: str) -> bool:
+    """Postprocessing is, so that it can answer an empty chunk with no response."""
+    return model != "preprocessing"
+
+
 def check_model_config(config: dict[str, Any]) -> None:
     """`config` is the model's configuration, as Triton passes it to `initialize`."""
     name = config["name"]
@@ -27,5 +32,7 @@ def check_model_config(config: dict[str, Any]) -> None:
     if instances > 1:
         reason = _WHY_ONE_INSTANCE.get(name, "more would break the order of a reply")
         raise SetupError(f"{name} must have 1 instance (instance_group), got {instances}: {reason}")
-    if not config.get("model_transaction_policy", {}).get("decoupled"):
-        raise SetupError(f"{name} must be decoupled (model_transaction_policy), streamed or not")
+    decoupled = is_decoupled(name)
+    if bool(config.get("model_transaction_policy", {}).get("decoupled")) != decoupled:
+        must = "must" if decoupled else "must not"
+        raise SetupError(f"{name} {must} be decoupled (model_transaction_policy), streamed or not")

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from tokentide.backend.control import Feedback
-from tokentide.backend.messages import Answer, Chunk, Failure, Part, Reply, unpack_chunk
+from tokentide.backend.lanes import Lanes
+from tokentide.backend.messages import (
+    Answer,
+    Chunk,
+    Failure,
+    Part,
+    Reply,
+    fail_quietly,
+    unpack_chunk,
+)
 from tokentide.backend.outputs import lengths, numeric_outputs, padded, strings
 from tokentide.backend.tensors import Tensors
 from tokentide.text.detokenizer import Detokenizer, context_after
@@ -14,29 +23,45 @@ from tokentide.text.vocabulary import Vocabulary
 
 
 class Postprocessor:
-    def __init__(self, vocabulary: Vocabulary, feedback: Callable[[int], Feedback]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        feedback: Callable[[int], Feedback],
+        lanes: Lanes | None = None,
+    ) -> None:
         """`feedback` finds the generating stage by its process id."""
         self._vocabulary = vocabulary
         self._feedback = feedback
+        self._lanes = lanes
 
     def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
         chunk = unpack_chunk(inputs)
         if chunk.serial:
             self._feedback(chunk.source_pid).progress(chunk.serial)
-        # In an ensemble, only the steps that begin after a cancel learn of it.
-        if chunk.cancel_key and reply.is_cancelled():
-            self._feedback(chunk.source_pid).cancel(chunk.cancel_key)
-        if chunk.parts:
-            reply.send(self._outputs(chunk), True)
-        elif isinstance(chunk.ending, Answer):
-            reply.send({"text_output": strings([chunk.ending.text])}, True)
-        elif isinstance(chunk.ending, Failure):
-            reply.fail(chunk.ending.to_error())
+        if self._lanes:
+            self._lanes.run(chunk.key, lambda: self._answer(chunk, reply), chunk.more_follow)
         else:
-            reply.send(None, True)
+            self._answer(chunk, reply)
 
     def close(self) -> None:
-        pass
+        if self._lanes:
+            self._lanes.close()
+
+    def _answer(self, chunk: Chunk, reply: Reply) -> None:
+        try:
+            # In an ensemble, only the steps that begin after a cancel learn of it.
+            if chunk.check_cancel and reply.is_cancelled():
+                self._feedback(chunk.source_pid).cancel(chunk.key)
+            if chunk.parts:
+                reply.send(self._outputs(chunk), True)
+            elif isinstance(chunk.ending, Answer):
+                reply.send({"text_output": strings([chunk.ending.text])}, True)
+            elif isinstance(chunk.ending, Failure):
+                reply.fail(chunk.ending.to_error())
+            else:
+                reply.send(None, True)
+        except Exception as error:
+            fail_quietly(reply, error)
 
     def _outputs(self, chunk: Chunk) -> Tensors:
         returns, parts = chunk.returns, chunk.parts

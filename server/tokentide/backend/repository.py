@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from tokentide.backend import tensors
+from tokentide.backend.model_config import is_decoupled
 from tokentide.backend.tensors import CHUNK, JOB, Tensor
 from tokentide.errors import SetupError
 from tokentide.settings import Settings
@@ -20,7 +21,6 @@ _MAX_BATCH_SIZE = 65536
 _NOTICE = "# Written by `tokentide repo`, from the table in tokentide/backend/tensors.py.\n"
 _PYTHON_MODEL = """\
 backend: "python"
-model_transaction_policy { decoupled: true }
 # No dynamic_batching: under a backlog, Triton's batcher corrupts the heap.
 instance_group [ { count: 1 kind: KIND_CPU } ]
 """
@@ -58,7 +58,8 @@ def repository_files() -> dict[str, str]:
         ("tensorrt_llm", "Generation", tensors.ENGINE_INPUTS | job, tensors.ENGINE_OUTPUTS | chunk),
         ("postprocessing", "Postprocessing", chunk, tensors.ENSEMBLE_OUTPUTS),
     ):
-        files[f"{name}/config.pbtxt"] = _config(name, _PYTHON_MODEL, inputs, outputs)
+        policy = f"model_transaction_policy {{ decoupled: {str(is_decoupled(name)).lower()} }}\n"
+        files[f"{name}/config.pbtxt"] = _config(name, _PYTHON_MODEL + policy, inputs, outputs)
         files[f"{name}/1/model.py"] = (
             f"from tokentide.backend.triton_models import {class_name}\n\n\n"
             f"class TritonPythonModel({class_name}):\n    pass\n"

@@ -1,4 +1,4 @@
-"""Decides which call sends next. One thread does all the sending.
+"""Decides which call sends next. One chunk is sent at a time.
 
 Triton carries far fewer responses a second than a GPU makes tokens. So only a few chunks are let
 into the ensemble at a time, and each stream's tokens gather in its outbox until its turn comes.
@@ -23,7 +23,8 @@ _WINDOW_CHUNKS = 24
 _CHUNKS_PER_REPORT = 8
 # Reports can be lost, as when Triton drops a chunk; then only time reopens the window.
 _REPORT_TIMEOUT_S = 0.5
-# Asking whether the client has left is a round trip to Triton, so not every chunk does.
+# Asking whether the client has left is a round trip to Triton, so not every chunk does, nor a
+# first one that comes soon.
 _CHUNK_CHECK_S = 0.01
 # A call that sends nothing cannot learn that its client has left, so it sends empty chunks. They
 # keep pace with the engine: a slow one wastes little between them, and may need the same cores.
@@ -56,7 +57,9 @@ class Sender:
         self._next_check_at = 0.0
         self._serial = self._reported = 0
         self._reported_at = 0.0
-        self._stopping = False
+        self._sending = self._stopping = False
+        self._passed_over = False
+        """`run` woke while `flush` was sending, and waits to be woken again."""
 
     def watch(self, call: Call) -> None:
         call.checked_at, call.checked_step = time.monotonic(), self.engine_steps
@@ -101,19 +104,34 @@ class Sender:
             self._stopping = True
             self.changed.notify()
 
+    def flush(self) -> None:
+        """Like a notify, but a lone chunk leaves from this thread, sooner than another could wake.
+
+        Do not hold the lock.
+        """
+        with self.changed:
+            waiting = self._waiting()
+            turn = self._begin_turn(time.monotonic()) if waiting == 1 else None
+            if not turn:
+                if waiting:
+                    self.changed.notify()
+                return
+        self._send(*turn)
+        with self.changed:
+            self._sending = False
+            if self._passed_over or self._waiting():
+                self.changed.notify()
+
     def run(self) -> None:
         while True:
             with self.changed:
-                now = time.monotonic()
-                while (turn := self._next(now)) is None:
-                    if self._stopping:
+                while (turn := self._begin_turn(now := time.monotonic())) is None:
+                    if self._stopping and not self._sending:
                         return
+                    self._passed_over = self._sending
                     self.changed.wait(self._idle_s(now))
-                    now = time.monotonic()
-                call, chunk = turn
-                self._book(call, chunk, now)
-                final = call.closed
-            self._send(call, chunk, final)
+            self._send(*turn)
+            self._sending = False
 
     def _hurry(self, outbox: Outbox) -> None:
         if outbox.priority != _URGENT:
@@ -174,23 +192,40 @@ class Sender:
         return None
 
     def _idle_s(self, now: float) -> float | None:
+        if self._sending:
+            return None
         if self._serial - self._reported >= _WINDOW_CHUNKS:
             return self._reported_at + _REPORT_TIMEOUT_S - now
         if self._checks:
             return max(self._checks[0][0], self._next_check_at) - now
         return None
 
+    def _waiting(self) -> int:
+        return len(self._answers) + len(self._urgent) + len(self._routine)
+
+    def _begin_turn(self, now: float) -> tuple[Call, Chunk, bool] | None:
+        """What to send now, and whether it is final. No other turn begins until this one ends."""
+        if self._sending or not (turn := self._next(now)):
+            return None
+        call, chunk = turn
+        self._book(call, chunk, now)
+        self._sending = True
+        return call, chunk, call.closed
+
     def _book(self, call: Call, chunk: Chunk, now: float) -> None:
         if chunk.ending or not (call.open_outboxes or call.ending):
             call.closed = True
             self._on_closed(call)
-        elif now - call.checked_at >= _CHUNK_CHECK_S:
+        elif now - call.checked_at >= (_CHUNK_CHECK_S if call.begun else _SILENT_CHECK_S):
             call.checked_at, call.checked_step = now, self.engine_steps
-            chunk.cancel_key = call.key
+            chunk.check_cancel = True
+        call.begun = True
         if call.direct:
             return
-        chunk.source_pid = self._pid
-        if self._serial - self._reported < _CHUNKS_PER_REPORT:
+        chunk.source_pid, chunk.key = self._pid, call.key
+        unreported = self._serial - self._reported
+        chunk.more_follow = bool(self._waiting()) or unreported > _CHUNKS_PER_REPORT
+        if unreported < _CHUNKS_PER_REPORT:
             self._reported_at = now  # No report is owed yet, so none is late.
         self._serial += 1
         if self._serial % _CHUNKS_PER_REPORT == 0:
@@ -215,5 +250,5 @@ class Sender:
             call.reply.fail(chunk.ending.to_error())
         elif chunk.parts or final:
             call.reply.send(direct_outputs(chunk) if chunk.parts else {}, final)
-        if chunk.cancel_key and call.reply.is_cancelled():
+        if chunk.check_cancel and call.reply.is_cancelled():
             self._cancel(call.key)

@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import triton_python_backend_utils as pb_utils
 
 from tokentide.backend.control import ControlClient, ControlServer
 from tokentide.backend.generator import Generator
-from tokentide.backend.messages import Stage
+from tokentide.backend.lanes import Lanes
+from tokentide.backend.messages import Stage, fail_quietly
 from tokentide.backend.metrics import MetricsPublisher
 from tokentide.backend.model_config import check_model_config
 from tokentide.backend.postprocess import Postprocessor
@@ -54,6 +56,7 @@ class _TritonReply:
     def send(self, outputs: Tensors | None, final: bool) -> None:
         response = None
         if outputs is not None:
+            # This list must outlive `send`, in which Triton 2.51 may free a tensor without the GIL.
             tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
             response = pb_utils.InferenceResponse(tensors)
         self._send(response, final)
@@ -75,6 +78,23 @@ class _TritonReply:
         sender.send(response, _FINAL if final else 0)
 
 
+class _ReturnedReply(_TritonReply):
+    """Keeps a response made within `execute`. Returning it takes Triton less time than a send."""
+
+    __slots__ = ("_thread", "response")
+
+    def __init__(self, sender: Any) -> None:
+        super().__init__(sender)
+        self._thread = threading.get_ident()
+        self.response = None
+
+    def _send(self, response: Any, final: bool) -> None:
+        if threading.get_ident() == self._thread:
+            self.response = response
+        else:
+            super()._send(response, final)
+
+
 class _Model:
     _stage: Stage
 
@@ -93,28 +113,21 @@ class _Model:
     def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
         raise NotImplementedError
 
-    def execute(self, requests: list[Any]) -> None:
-        """Never raises: Triton would free senders that other threads still hold."""
+    def execute(self, requests: list[Any]) -> list[Any] | None:
         for request in requests:
-            reply = _TritonReply(request.get_response_sender())
-            try:
-                inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-                self._stage.handle(inputs, request.request_id(), reply)
-            except Exception as error:
-                _fail(reply, error)
+            self._handle(request, _TritonReply(request.get_response_sender()))
+        return None
+
+    def _handle(self, request: Any, reply: _TritonReply) -> None:
+        """Never raises: Triton would free senders that other threads still hold."""
+        try:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            self._stage.handle(inputs, request.request_id(), reply)
+        except Exception as error:
+            fail_quietly(reply, error)
 
     def finalize(self) -> None:
         self._stage.close()
-
-
-def _fail(reply: _TritonReply, error: Exception) -> None:
-    if not isinstance(error, TokentideError):
-        logger.error("a request could not be handled", exc_info=error)
-        error = TokentideError(f"the request could not be handled: {type(error).__name__}")
-    try:
-        reply.fail(error)
-    except Exception:
-        logger.exception("an error could not be sent")
 
 
 class Preprocessing(_Model):
@@ -123,6 +136,13 @@ class Preprocessing(_Model):
         # Handing one short text to a pool of threads takes longer than tokenizing it.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         return Preprocessor(settings)
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        replies = [_ReturnedReply(request.get_response_sender()) for request in requests]
+        for request, reply in zip(requests, replies, strict=True):
+            self._handle(request, reply)
+        responses = [reply.response for reply in replies]
+        return responses if any(responses) else None
 
 
 class Generation(_Model):
@@ -166,4 +186,5 @@ def _start_metrics(labels: dict[str, str], generator: Generator) -> MetricsPubli
 class Postprocessing(_Model):
     def _load(self, settings: Settings, args: dict[str, str]) -> Stage:
         keep_torch_out()
-        return Postprocessor(Vocabulary.load(settings), functools.lru_cache(4)(ControlClient))
+        feedback = functools.lru_cache(4)(ControlClient)
+        return Postprocessor(Vocabulary.load(settings), feedback, Lanes())
