@@ -63,6 +63,15 @@ def test_first_token_comes_once_and_the_prompt_is_prefilled_once(sides):
     assert after.kv_transfer_s > before.kv_transfer_s
 
 
+def test_engines_own_timeout_is_a_backstop_behind_ours(sides):
+    double = sides[0].double
+    timeouts_ms = [
+        given["cache_transceiver_config"]["kv_transfer_timeout_ms"]
+        for given in double.calls("LLM") + double.calls("Executor")
+    ]
+    assert timeouts_ms == [70_000, 70_000]
+
+
 def test_reply_that_ends_in_the_context_phase_is_not_handed_over(sides):
     first = greedy()[0]
     for fields, expected in [

@@ -63,7 +63,8 @@ class TrtllmExecutor:
         with self._lock:
             if not self._health.ready:
                 raise UnavailableError(f"the engine is not serving: {self._health.cause}")
-            return self._streams.open(request, request.handoff and self._claim(request.handoff))
+            held = self._claim(request.handoff) if request.handoff else None
+            return self._streams.open(request, held)
 
     def num_responses_ready(self) -> int:
         return len(self._responses)

@@ -14,7 +14,7 @@ from tokentide.executors.trtllm import driver
 from tokentide.executors.trtllm.installation import Installation
 from tokentide.executors.trtllm.llm_config import ban_phrases, configure
 from tokentide.executors.trtllm.messages import EngineMetrics, Job, Ticket, Update
-from tokentide.request import Guide, Request
+from tokentide.request import Guide
 from tokentide.settings import Placement, Settings
 
 # get_stats blocks for this long when there are none, and may not return while they keep coming.
@@ -72,7 +72,7 @@ class LlmDriver:
         except Exception as error:
             self._report(job_id, error, refused=isinstance(error, RequestError | ValueError))
             return
-        task = self._loop.create_task(self._follow(job_id, request, result))
+        task = self._loop.create_task(self._follow(job_id, job, result))
         self._running[job_id] = result, task, request.context_only
 
     def _abort(self, job_id: int) -> None:
@@ -87,12 +87,13 @@ class LlmDriver:
         # But a prefill may have ended already, and its ticket is needed to free its blocks.
         self._loop.call_later(self._handoff_timeout_s if context_only else 0, task.cancel)
 
-    async def _follow(self, job_id: int, request: Request, result: Any) -> None:
+    async def _follow(self, job_id: int, job: Job, result: Any) -> None:
+        request = job.request
         seen = 0  # Our own cursor: `token_ids_diff` can be stale.
         try:
             async for _ in result:
                 if request.beam_width == 1:
-                    update = _update(job_id, request, result, seen)
+                    update = _update(job_id, job, result, seen)
                     if not seen:
                         update.metrics = self._metrics(result)
                     seen += len(update.token_ids)
@@ -135,11 +136,11 @@ class LlmDriver:
         self._listener.updated(updates)
 
 
-def _update(job_id: int, request: Request, result: Any, seen: int) -> Update:
-    output = result.outputs[0]
+def _update(job_id: int, job: Job, result: Any, seen: int) -> Update:
+    request, output = job.request, result.outputs[0]
     update = Update(job_id, output.token_ids[seen:])
     if request.logprobs and output.finish_reason != "cancelled":
-        _add_logprobs(update, output, seen, request.top_logprobs)
+        _add_logprobs(update, output, seen, job)
     if result.finished:
         update.reason = "stop" if output.finish_reason == "stop" else "length"
         params = output.disaggregated_params
@@ -151,9 +152,12 @@ def _update(job_id: int, request: Request, result: Any, seen: int) -> Update:
     return update
 
 
-def _add_logprobs(update: Update, output: Any, seen: int, top: int) -> None:
+def _add_logprobs(update: Update, output: Any, seen: int, job: Job) -> None:
     # After a hand-off the first token's entry may be missing. That token is not passed on.
     missing = max(len(output.token_ids) - len(output.logprobs), 0)
+    if missing > (job.ticket is not None):
+        raise ValueError("it gave fewer log-probabilities than tokens")
+    top = job.request.top_logprobs
     update.logprobs, update.top_logprobs = [], []
     for position, token in enumerate(update.token_ids, seen - missing):
         entry = output.logprobs[position] if position >= 0 else 0.0

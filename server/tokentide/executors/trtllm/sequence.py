@@ -5,7 +5,7 @@ import secrets
 from msgspec import structs
 
 from tokentide.executors.trtllm.messages import Job, Ticket, Update
-from tokentide.request import Request
+from tokentide.request import Request, TokenIds
 from tokentide.results import FinishReason, Response
 
 # 63 bits, since the seed may end up in a signed tensor.
@@ -48,7 +48,7 @@ class Sequence:
         known = () if ticket else tuple(self._tokens)
         owed = 0 if request.guide else max(request.min_tokens - len(known), 0)
         context_only = request.context_only and self._limit > 1
-        others = tuple((end_id,) for end_id in request.end_ids[1:])
+        others: tuple[TokenIds, ...] = tuple((end_id,) for end_id in request.end_ids[1:])
         ban_now = self._ended_early or context_only or request.min_tokens == self._limit > 1
         self._bans_end = bool(owed and ban_now and (others or self._ended_early))
         if self._bans_end:
