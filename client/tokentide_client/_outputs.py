@@ -1,6 +1,7 @@
 """The ensemble's output tensors as chunks. A request has one prompt, so one row."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tokentide_client._results import Chunk, Timing, Token, Usage
@@ -60,10 +61,11 @@ def _per_token(outputs: Tensors, name: str, beam: int) -> list[Any]:
 
 
 def _tokens(outputs: Tensors, beam: int, chunk: Chunk) -> list[Token]:
+    logprobs: Sequence[float | None] = chunk.logprobs
     columns = zip(
         chunk.token_ids,
         _per_token(outputs, "token_texts", beam),
-        chunk.logprobs or [None] * len(chunk.token_ids),
+        logprobs or [None] * len(chunk.token_ids),
         _per_token(outputs, "token_is_special", beam),
         strict=True,
     )

@@ -215,6 +215,12 @@ def test_forced_calls_fit_their_schema_and_stream_alike(api, choice):
         assert choice == "required" or [call.name for call in calls] == ["Trip"]
 
 
+def test_a_call_that_is_cut_short_is_not_reported_as_one(api):
+    request = {"messages": user("Go"), "tools": [openai.pydantic_function_tool(Place)], **GREEDY}
+    reply = api.chat.completions.create(**request, tool_choice="required", stop="wet")
+    assert reply.choices[0].finish_reason == "stop"
+
+
 def test_tools_reach_a_template_that_has_no_place_for_them(api):
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [

@@ -56,7 +56,7 @@ class Upstream:
         return self._known
 
     async def generate(self, prompts: Sequence[Any], options: dict[str, Any]) -> list[Reply]:
-        replies = await self.client.generate(prompts, **options)
+        replies: list[Reply] = await self.client.generate(prompts, **options)
         _check_not_cancelled(sequence for reply in replies for sequence in reply.sequences)
         return replies
 

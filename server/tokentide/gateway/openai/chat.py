@@ -131,7 +131,9 @@ class _Sequence:
         calls = [self._call(piece) for piece in pieces if isinstance(piece, CallPiece)]
         message = ChatMessage(content=UNSET if calls and not text else text)
         message.tool_calls = calls or UNSET
-        return message, "tool_calls" if reason == "stop" and self._calls else reason
+        # A stop string may cut a call short, and a client must not take that for one to run.
+        called = reason == "stop" and self._calls and not self._parser.within_call
+        return message, "tool_calls" if called else reason
 
     def _call(self, piece: CallPiece) -> ToolCall:
         if piece.name is None:

@@ -15,6 +15,10 @@ class CallPiece(NamedTuple):
 
 
 class Parser(Protocol):
+    @property
+    def within_call(self) -> bool:
+        """Whether a call has been begun, and its arguments are not whole yet."""
+
     def feed(self, text: str, *, last: bool) -> Iterator[str | CallPiece]:
         """What is now certain: plain text, and pieces of calls."""
 
@@ -53,6 +57,10 @@ class ForcedParser:
         self._pending = ""
         self._arguments: _ObjectScanner | None = None
 
+    @property
+    def within_call(self) -> bool:
+        return self._arguments is not None
+
     def feed(self, text: str, *, last: bool) -> Iterator[str | CallPiece]:
         self._pending += text
         while self._pending:
@@ -77,6 +85,8 @@ class AutoParser:
     Hermes and Qwen write `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, anywhere. Llama 3
     begins its reply with `{"name": …, "parameters": {…}}`, and puts `;` between calls.
     """
+
+    within_call = False
 
     _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
     _TAGGED = re.compile(r"<tool_call>\s*(?=\{)")
