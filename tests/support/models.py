@@ -67,6 +67,7 @@ def reference_model(model):
     import torch
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # More would spin against the server under test.
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 
