@@ -42,6 +42,7 @@ def test_the_excess_over_max_inflight_is_told_to_retry(narrow):
     streams = [Stream(narrow, request_id="many", **ENDLESS) for _ in range(100)]
     # While the first 16 still hold their slots, 12 of them queued.
     scrape_when(narrow, lambda samples: samples[overloaded] == before + 84)
+    scrape_when(narrow, lambda samples: samples["nv_trt_llm_request_metrics", "waiting"] == 12)
     status = command(narrow, "status")
     assert (status["inflight"], status["stats"]["scheduled_requests"]) == (16, 4)
     assert command(narrow, "probe")["alive"]
