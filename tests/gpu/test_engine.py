@@ -1,18 +1,21 @@
 """The whole engine on a GPU, in bf16, against transformers on the same random weights."""
 
+import json
+
+import jsonschema
 import pytest
 import torch
 from msgspec.structs import replace
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.make_model import LLAMA_3_1_8B
+from benchmarks.make_model import LLAMA_3_1_8B, write_model
 from tests.contract.replies import Collector
-from tests.contract.suite import prompt
+from tests.contract.suite import SCHEMA, prompt
 from tests.engine.architectures import FUSED, GENERIC
 from tests.engine.direct import direct
 from tests.support.models import tiny_model
 from tokentide.executors.builtin import BuiltinExecutor
-from tokentide.request import Request, Sampling
+from tokentide.request import Guide, Request, Sampling
 from tokentide.settings import Placement, Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -52,6 +55,19 @@ class Reference:
         assert errors.mean() < 1.5 * tolerances.mean()
         assert errors.max() < 3 * tolerances.max()
 
+    @torch.inference_mode()
+    def check_prompt(self, prompt_ids, logprobs):
+        token_ids = torch.tensor(prompt_ids).cuda()
+        exact, rounded = (
+            model(token_ids[None])
+            .logits[0, :-1]
+            .log_softmax(-1, dtype=torch.float32)
+            .gather(1, token_ids[1:, None])
+            .flatten()
+            for model in (self._exact, self._rounded)
+        )
+        assert (torch.tensor(logprobs).cuda() - exact).norm() < 1.5 * (rounded - exact).norm()
+
 
 def scored(lengths, first_seed=0, **fields):
     return [
@@ -68,6 +84,7 @@ def run(collector, requests):
 def wide_model(tmp_path_factory):
     """Four layers of Llama-3.1-8B's shape."""
     folder = tmp_path_factory.mktemp("wide")
+    write_model(folder)  # For its tokenizer.
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = AutoConfig.for_model(**LLAMA_3_1_8B | {"num_hidden_layers": 4})
@@ -114,6 +131,29 @@ def test_a_seed_repeats(engine, reference):
     other = run(engine, scored([20], sampling=replace(sampling, seed=6)))
     assert first[0].tokens == again[0].tokens != other[0].tokens
     reference.check(requests, first)
+
+
+def test_prompt_logprobs(engine, reference):
+    (request,) = scored([1300], prompt_logprobs=True)
+    reference.check_prompt(request.prompt_ids, engine.run(request).only.prompt_logprobs)
+
+
+def test_guides_bias_and_penalties_in_one_batch(engine, wide_model):
+    tokenizer = AutoTokenizer.from_pretrained(wide_model)
+    guided = scored(
+        [9] * 20,
+        max_tokens=80,
+        end_ids=(tokenizer.eos_token_id,),
+        guide=Guide("json_schema", json.dumps(SCHEMA)),
+        sampling=Sampling(temperature=1.0),
+    )
+    bias = ((7, 300.0), (8, 250.0), (9, 400.0))
+    sampling = Sampling(logit_bias=bias, frequency_penalty=100.0)
+    edited = scored([9], max_tokens=4, sampling=sampling, bad_sequences=((9,),))
+    first, *documents = run(engine, edited + guided)
+    assert first.tokens == [7, 8, 7, 8]
+    for document in documents:
+        jsonschema.validate(json.loads(tokenizer.decode(document.tokens)), SCHEMA)
 
 
 def test_beams_find_likelier_replies_than_greedy(engine):
