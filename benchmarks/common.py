@@ -53,8 +53,9 @@ def changed_settings(settings: Settings) -> dict[str, Any]:
 
 def serving(settings: Settings) -> AbstractContextManager[Server]:
     """`tokentide serve` on free ports."""
-    # Unless told, `running_server` gives the engine one thread, to suit tests.
-    return running_server(settings.model, **{"cpu_threads": None} | changed_settings(settings))
+    # Unless told, `running_server` uses one engine thread and one gateway process, to suit tests.
+    defaults = {"cpu_threads": None, "api_workers": None}
+    return running_server(settings.model, **defaults | changed_settings(settings))
 
 
 @contextmanager
