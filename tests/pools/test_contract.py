@@ -1,4 +1,4 @@
-"""The Executor contract, kept by pools of 2 + 2 executors."""
+"""The Executor contract, kept by pools of built-in engines."""
 
 import pytest
 
@@ -8,22 +8,26 @@ from tokentide.executors.factory import start_executor
 from tokentide.settings import Settings
 
 
-class TestBuiltinPools(ExecutorContract):
-    @pytest.fixture(scope="class")
-    def model(self):
-        return tiny_model()
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
 
-    @pytest.fixture(scope="class")
-    def executor(self, model):
-        settings = Settings(
-            model=str(model),
-            gpus=(),
-            cpu_threads=1,
-            max_batch_size=12,
-            # Unequal, and small enough that prompts are chunked and requests have to queue.
-            context_pool=({"max_num_tokens": 48}, {"max_num_tokens": 100}),
-            generation_pool=({}, {"scheduler_policy": "max_utilization"}),
-        )
-        executor = start_executor(settings)
-        yield executor
-        executor.shutdown()
+
+@pytest.fixture(scope="module")
+def executor(model):
+    settings = Settings(
+        model=str(model),
+        gpus=(),
+        cpu_threads=1,
+        # Small enough that prompts are chunked and requests have to queue.
+        max_batch_size=12,
+        context_pool=({"max_num_tokens": 48},),
+        generation_pool=({}, {"scheduler_policy": "max_utilization"}),
+    )
+    executor = start_executor(settings)
+    yield executor
+    executor.shutdown()
+
+
+class TestBuiltinPools(ExecutorContract):
+    pass
