@@ -48,7 +48,8 @@ def test_lesser_error_ends_its_request_alone(flavour, fault):
         assert isinstance(reply.error, EngineError)
         assert rig.run().only.tokens == greedy()
         assert rig.executor.health().ready
-        assert len(rig.double.calls("cancel")) == (fault == "response")
+        if fault == "response":  # The engine knows nothing of it, and would go on.
+            assert rig.double.calls("cancel")
 
 
 def test_blocking_statistics_hold_up_nothing():

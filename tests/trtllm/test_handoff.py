@@ -39,7 +39,7 @@ def prefill(context, **fields):
 def hand_over(sides, **fields):
     """The whole reply's tokens, and the generation side's part."""
     first = prefill(sides[0], **fields)
-    assert first.finish_reason is None
+    assert (first.error, first.finish_reason) == (None, None)
     rest = sides[1].run(handoff=first.handoff, **fields).only
     return first.token_ids + rest.tokens, rest
 
@@ -72,10 +72,19 @@ def test_engines_own_timeout_is_a_backstop_behind_ours(sides):
     assert timeouts_ms == [70_000, 70_000]
 
 
+def test_one_token_needs_no_transfer(sides):
+    context, generation = sides
+    before = generation.executor.stats().kv_transfers
+    response = prefill(context, max_tokens=1)
+    assert (response.token_ids, response.finish_reason) == (greedy()[:1], "length")
+    assert_all_released(*sides)
+    generation.run()
+    assert generation.executor.stats().kv_transfers == before
+
+
 def test_reply_that_ends_in_the_context_phase_is_not_handed_over(sides):
     first = greedy()[0]
     for fields, expected in [
-        ({"max_tokens": 1}, ([first], "length")),
         ({"end_ids": (first,)}, ([], "stop")),
         ({"end_ids": (3, first)}, ([], "stop")),
         ({"stop_sequences": ((first,),)}, ([first], "stop")),

@@ -1,5 +1,7 @@
 """From Tokentide's settings to what TensorRT-LLM is given, and to what the executor declares."""
 
+import math
+
 import pytest
 
 from tests.contract.suite import WARM
@@ -102,6 +104,8 @@ def test_checkpoint_on_two_gpus():
         for token in (0, 2):
             reply = rig.run(sampling=Sampling(logit_bias=((token, 100.0),))).only
             assert reply.tokens == [token] * 10
+        ban_all = tuple((token, -math.inf) for token in range(rig.executor.info.vocab_size))
+        assert rig.run(sampling=Sampling(temperature=1, logit_bias=ban_all)).error is None
 
 
 @pytest.mark.parametrize("flavour", [LLM_1_2, LLM_1_3])

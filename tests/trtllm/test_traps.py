@@ -86,6 +86,11 @@ def test_top_k_beyond_the_vocabulary_means_all(rig):
     assert len(rig.run(sampling=Sampling(temperature=1, top_k=2**31)).only.tokens) == 10
 
 
+def test_vanishing_temperature_or_top_p_is_greedy(rig):
+    for sampling in (Sampling(temperature=1e-40), Sampling(temperature=1, top_p=1e-50)):
+        assert rig.run(sampling=sampling).only.tokens == greedy()
+
+
 def test_queued_request_is_cancelled_at_once_and_never_runs(rig):
     executor, collector = rig.executor, rig.collector
     told = len(rig.double.calls("cancel"))

@@ -24,6 +24,10 @@ SAMPLER_FEATURES = PROMPT_FREE_PENALTIES | {
     Feature.BAD_WORDS,
     Feature.LOGPROBS,
 }
+# In float32, smaller values round to 0 or make the logits infinite, and so does an infinite bias on
+# every token. Either trips an assertion in the sampler, which ends all requests of the batch.
+_AS_GOOD_AS_ZERO = 1e-7
+_LOWEST_BIAS = -1e9
 
 
 class Listener(Protocol):
@@ -103,7 +107,7 @@ def sampling_options(job: Job, vocab_size: int) -> dict[str, Any]:
     if request.beam_width > 1:
         # Like transformers: stop once no open beam is likely to beat the finished ones.
         options |= {"length_penalty": request.length_penalty, "early_stopping": 0}
-    elif sampling.greedy:
+    elif sampling.greedy or min(sampling.temperature, sampling.top_p) < _AS_GOOD_AS_ZERO:
         options["top_k"] = 1  # Not every version takes a temperature of 0 for greedy.
     else:
         # Without top_p or top_k, the C++ decoder is greedy whatever the temperature.
@@ -131,7 +135,8 @@ def embedding_bias(sampling: Sampling, vocab_size: int) -> Any:
 
     bias = torch.zeros(vocab_size, dtype=torch.float32)
     token_ids, weights = zip(*sampling.logit_bias, strict=True)
-    return bias.index_add_(0, torch.tensor(token_ids), torch.tensor(weights, dtype=torch.float32))
+    bias.index_add_(0, torch.tensor(token_ids), torch.tensor(weights, dtype=torch.float32))
+    return bias.clamp_(min=_LOWEST_BIAS)
 
 
 def common_options(settings: Settings, placement: Placement) -> dict[str, Any]:

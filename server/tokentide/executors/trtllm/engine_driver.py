@@ -123,6 +123,9 @@ class EngineDriver:
             except (RuntimeError, ValueError) as error:
                 refusals.append(driver.refusal(job_id, error))
                 continue
+            except TypeError as error:  # The bindings of this version take something else.
+                refusals.append(driver.engine_failure(job_id, driver.describe(error)))
+                continue
             self._beam_width = job.request.beam_width
             self._running[engine_id] = _Running(job_id, job)
             self._engine_ids[job_id] = engine_id

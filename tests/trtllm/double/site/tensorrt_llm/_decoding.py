@@ -141,6 +141,7 @@ class Decoder:
         nucleus = (config.top_p or 1) < 1
         ids = best(logits, top_k or len(logits)) if top_k or nucleus else np.arange(len(logits))
         weights = np.exp(log_softmax(logits[ids])).astype(np.float64)
+        require(np.isfinite(weights).all(), "probability tensor contains either inf or nan")
         keep = weights > 0
         if nucleus:
             keep &= weights.cumsum() - weights < config.top_p

@@ -5,6 +5,8 @@ set are left out, so that they are rejected too.
 import enum
 from dataclasses import KW_ONLY, field
 
+import numpy as np
+
 from tensorrt_llm._play import PLAY, require, strict
 
 ModelType = enum.Enum("ModelType", "DECODER_ONLY ENCODER_ONLY ENCODER_DECODER")
@@ -48,7 +50,7 @@ class SamplingConfig:
         """executor/samplingConfig.cpp"""
         if (self.top_k or 0) >= 2**31 or not 0 <= (self.seed or 0) < 2**64:
             raise TypeError("SamplingConfig(): incompatible function arguments")
-        require(self.top_p is None or 0 < self.top_p <= 1, "topP.value() > 0.f")
+        require(self.top_p is None or 0 < np.float32(self.top_p) <= 1, "topP.value() > 0.f")
         for name in ("top_k", "temperature", "length_penalty", "min_tokens"):
             require((getattr(self, name) or 0) >= 0, f"{name} >= 0")
         returned = self.num_return_sequences or 1
