@@ -142,6 +142,8 @@ def scrape(**stages):
     ("before", "after", "restarted"),
     [
         (scrape(preprocessing=(90, 5)), scrape(preprocessing=(80, 15)), False),
+        (scrape(preprocessing=(90, 5)), scrape(preprocessing=(0, 95)), False),
+        (scrape(preprocessing=(0, 5)), scrape(preprocessing=(1, 5)), True),
         (scrape(preprocessing=(0, 5)), scrape(preprocessing=(0, 15)), True),
         (scrape(preprocessing=(90, 5)), scrape(preprocessing=(91, 5)), True),
         (

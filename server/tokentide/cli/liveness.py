@@ -61,12 +61,12 @@ class TritonProbe:
 
 
 def is_working_off_backlog(before: str, after: str) -> bool:
-    """Whether, between two scrapes, some stage had a queue and every such stage moved on.
+    """Whether, in either scrape, some stage had a queue, and every such stage moved on.
 
     A probe waits in the same queues as other requests, so a flood of long prompts can delay it.
     """
     pending, executed = "nv_inference_pending_request_count", "nv_inference_exec_count"
-    queued = [s for s in _STAGES if _sample(before, pending, s) and _sample(after, pending, s)]
+    queued = [s for s in _STAGES if _sample(before, pending, s) or _sample(after, pending, s)]
     return bool(queued) and all(
         _sample(after, executed, stage) > _sample(before, executed, stage) for stage in queued
     )
