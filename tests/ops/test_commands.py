@@ -70,12 +70,12 @@ def test_a_port_in_use_is_named_with_its_flag():
 
 def test_a_refusal_from_inside_triton_is_one_line(tmp_path):
     for file in tiny_model().iterdir():
-        if file.suffix != ".safetensors":
+        if file.name != "tokenizer.json":
             (tmp_path / file.name).symlink_to(file)
-    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    (tmp_path / "tokenizer.json").write_bytes(b'{"cut short')
     result = tokentide("serve", tmp_path)
     assert "Loading" in result.stdout
-    assert_one_line(result, "tokentide serve: ", "safetensors")
+    assert_one_line(result, "tokentide serve: ", "tokenizer")
 
 
 def test_start_up_imports_neither_torch_nor_transformers():

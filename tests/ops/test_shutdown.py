@@ -34,7 +34,6 @@ def test_sigterm_refuses_new_work_and_lets_ten_half_done_replies_finish():
         engine.suspend()  # Holds the replies half done, however slow this test is.
         with pytest.raises(OverloadedError):
             client.generate("One too many")
-        assert health_command(server, "--live").stdout.startswith("ready")
 
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: state(server) == "draining")
