@@ -116,8 +116,7 @@ class Soak:
             await asyncio.sleep(0.1)
         line = (
             f"Idle {when}: {status['inflight']} slots taken, {stats['active_requests']} requests, "
-            f"{stats['free_kv_blocks']} of {stats['max_kv_blocks']} KV blocks free; "
-            f"{stats['pauses']} pauses so far"
+            f"{stats['free_kv_blocks']} of {stats['max_kv_blocks']} KV blocks free"
         )
         print(line, flush=True)
         if held or not stats["max_kv_blocks"]:
@@ -159,7 +158,7 @@ def soak(requests, victims, seed=0):
         model,
         max_inflight=MAX_INFLIGHT,
         max_seq_len=MAX_SEQ_LEN,
-        # Too small for all that is admitted, so that requests wait and are paused.
+        # Too small for all that is admitted, so that requests wait for blocks.
         kv_cache_tokens=2 * MAX_SEQ_LEN,
         scheduler_policy="max_utilization",
         max_restarts=2 * len(victims),
