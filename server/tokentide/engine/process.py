@@ -101,7 +101,7 @@ class _Loop:
 
 def main() -> NoReturn:
     # By default torch's threads spin for milliseconds, on cores that the server needs too.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     inbox = _Inbox()
 
     def run(settings: Settings, placement: Placement, send: Send) -> None:

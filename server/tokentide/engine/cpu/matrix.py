@@ -29,8 +29,8 @@ class HalfMatrix:
         self._scale = torch.tensor(scale)
 
     def multiply(self, x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
-        return product.mul_(self._scale)
+        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x * self._scale, self._packed)
+        return product
 
 
 def pack(weight: Tensor) -> FloatMatrix | HalfMatrix:
