@@ -112,7 +112,8 @@ class Generate:
             do_sample=not sampling.greedy,
             **({} if sampling.greedy else options),
         )
-        _time_s(partial(generate, max_new_tokens=2))
+        # On a GPU, attention is planned anew for each length that it has not met yet.
+        _time_s(partial(generate, max_new_tokens=workload.output_tokens if prompts.is_cuda else 2))
         start_s = time.perf_counter()
         replies = generate(max_new_tokens=workload.output_tokens)[:, prompts.shape[1] :].cpu()
         wall_s = time.perf_counter() - start_s
