@@ -8,6 +8,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 from tokentide_client._errors import InvalidRequestError, UnavailableError
@@ -49,8 +50,8 @@ class _BaseClient:
             headers: Sent with every request, as for a proxy that checks a token.
             transport: Replaces the gRPC connection. The client closes it.
         """
-        if concurrency < 1:
-            raise InvalidRequestError(f"concurrency must be at least 1, got {concurrency}")
+        _check_count("concurrency", concurrency, 1)
+        _check_count("max_retries", max_retries, 0)
         self._endpoint = Endpoint(url, tls, headers)
         self._timeout_s = _checked_timeout(timeout)
         self._max_retries = max_retries
@@ -245,6 +246,11 @@ class AsyncClient(_BaseClient):
                     self._transports.pop(other, None)
             self._transports[loop] = LoopTransport(self._endpoint)
         return self._transports[loop]
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InvalidRequestError(f"{name} must be a whole number, at least {least}, got {value!r}")
 
 
 def _checked_timeout(timeout: object) -> float | None:

@@ -53,6 +53,8 @@ class Endpoint:
 
 
 def _header(name: str, value: str) -> tuple[str, str]:
+    if not (isinstance(name, str) and isinstance(value, str)) or name.lower().endswith("-bin"):
+        raise InvalidRequestError(f"header {name!r} must be text, and not a binary (-bin) one")
     if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and re.fullmatch(r"[ -~]*", value)):
         raise InvalidRequestError(f"header {name!r} must have a name and value of printable ASCII")
     return name.lower(), value

@@ -14,6 +14,8 @@ from tokentide_client._outputs import read_chunks, read_timing, read_usage
 from tokentide_client._results import Chunk, FinishReason, GrowingSequence, Reply, Timing, Usage
 from tokentide_client._transport import Tensors
 
+_LONGEST_WAIT_S = 1e8  # A lock cannot wait for `math.inf`.
+
 
 class Handle:
     """One prompt's reply, as it grows. Iterate over it for chunks, or await it for the `Reply`.
@@ -62,7 +64,7 @@ class Handle:
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise its error. If `timeout` passes, the generation goes on."""
         _check_may_block([self])
-        if not self._ended.wait(timeout):
+        if not self._ended.wait(timeout and min(timeout, _LONGEST_WAIT_S)):
             raise RequestTimeoutError(f"the reply is not finished after waiting {timeout:g} s")
         if self._error:
             raise self._error
@@ -232,7 +234,9 @@ class Stream:
 class _Completions:
     def __init__(self, handles: Iterable[Handle], timeout: float | None) -> None:
         self._timeout = timeout
-        self._give_up = None if timeout is None else time.monotonic() + timeout
+        self._give_up = (
+            None if timeout is None else time.monotonic() + min(timeout, _LONGEST_WAIT_S)
+        )
         self._mailbox: Mailbox[Handle] = Mailbox()
         self._finished: deque[Handle] = deque()
         distinct = sorted(dict.fromkeys(handles), key=lambda handle: not handle.done)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.client.parrot import FAIL, token_ids, wait_for_active
+from tests.client.parrot import FAIL, token_ids, user, wait_for_active
 from tests.support.server import TOKENTIDE
 from tokentide.cli.batch import in_order
 
@@ -108,6 +108,16 @@ def test_a_file_is_answered_in_order_past_its_bad_rows(tokentide, tmp_path):
     assert done.stderr.endswith("3 of 150 rows failed\n")
 
 
+def test_the_system_flag_reaches_rows_of_messages_and_an_empty_reply_has_its_fields(tokentide):
+    own = [{"role": "system", "content": "Own"}, *user("Hi")]
+    rows = [{"messages": it, "ignore_eos": True} for it in (user("Hi"), own)] + [{"prompt": ""}]
+    flags = ("--file", "-", "--system", "Flag", "--max-tokens", 16, "--json", "--logprobs")
+    done = tokentide("generate", *flags, stdin="\n".join(map(json.dumps, rows)))
+    flagged, kept, empty = map(json.loads, done.stdout.splitlines())
+    assert ('"Flag"' in flagged["text"], '"Own"' in kept["text"]) == (True, True)
+    assert (empty["text"], empty["token_ids"], empty["logprobs"]) == ("", [], [])
+
+
 def test_a_file_shows_progress_on_a_terminal(parrot, tmp_path):
     file = tmp_path / "prompts.txt"
     file.write_text("one\ntwo\nthree\n")
@@ -127,7 +137,15 @@ def test_rows_are_read_only_a_little_ahead():
 
 
 def test_chat_answers_each_piped_line(tokentide):
-    assert tokentide("chat", stdin="one\n\ntwo\n/exit\nthree\n").stdout == "one\ntwo\n"
+    assert tokentide("chat", stdin="\ufeffone\n\ntwo\n/exit\nthree\n").stdout == "one\ntwo\n"
+
+
+def test_chat_refuses_a_line_that_is_not_utf_8(parrot):
+    command = [*TOKENTIDE, "chat", "--url", parrot.grpc_url]
+    strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    done = subprocess.run(command, input=b"caf\xe9\n", capture_output=True, env=strict)
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+    assert b"must be valid Unicode" in done.stderr
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(parrot):

@@ -68,6 +68,17 @@ def test_other_separators_and_spellings(read, name, text):
     assert contents(read(name, text)) == expected(OPTIONS)
 
 
+def test_json_lines_keep_white_space_and_what_the_output_cannot_show(read):
+    (row,) = read("a.jsonl", '{"prompt": "a", "stop": "\\n", "regex": " b", "tokens": 7}')
+    assert (row.options, row.extra) == ({"stop": "\n", "regex": " b"}, {"tokens": 7})
+
+
+def test_a_true_or_false_column_and_the_id_of_a_bad_row(read):
+    yes, no, bad = read("a.csv", "id,prompt,Ignore EOS\n1,a,TRUE\n2,a,0\n3,a,maybe\n")
+    assert [row.options for row in (yes, no)] == [{"ignore_eos": True}, {"ignore_eos": False}]
+    assert (bad.id, bad.error) == ("3", "ignore_eos must be true or false, got 'maybe'")
+
+
 def test_messages(read):
     lines = ['{"messages": [{"Role": " USER", "content": "Hi"}]}', '{"messages": [{"role": "a."}]}']
     good, bad = read("a.jsonl", "\n".join(lines))

@@ -1,5 +1,6 @@
 """The client's own logic, over a transport that the test plays."""
 
+import math
 import queue
 import threading
 
@@ -17,6 +18,7 @@ from tokentide_client import (
     ServerError,
     UnavailableError,
     _exchange,
+    as_completed,
 )
 
 FULL = "in ensemble 'ensemble', [overloaded] the server is full"
@@ -130,6 +132,16 @@ def test_a_timeout_stops_the_request(client, transport):
     assert transport.stops.get(timeout=30)
 
 
+def test_a_wait_may_be_infinite(client, transport):
+    first, second = client.submit("a"), client.submit("b")
+    for delay_s in (0.02, 0.1):
+        threading.Timer(
+            delay_s, transport.next_responder(), (text("c", "stop"), None, True)
+        ).start()
+    assert first.result(math.inf).text == "c"
+    assert list(as_completed([second], math.inf)) == [second]
+
+
 def test_a_list_is_sent_a_few_at_a_time(transport):
     with Client(transport=transport, concurrency=2) as client:
         stream = client.stream(["a", "b", "c"], max_tokens=[1, None, 3])
@@ -185,7 +197,16 @@ def test_chat_takes_only_messages(client):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"headers": {"x": "a\r\nb: c"}}, {"tls": "/no/such.pem"}, {"concurrency": 0}]
+    "arguments",
+    [
+        {"headers": {"x": "a\r\nb: c"}},
+        {"headers": {"x": None}},
+        {"headers": {"x-bin": "a"}},
+        {"tls": "/no/such.pem"},
+        {"concurrency": 0},
+        {"concurrency": None},
+        {"max_retries": None},
+    ],
 )
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(InvalidRequestError):

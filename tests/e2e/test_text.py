@@ -1,12 +1,16 @@
 """A reply's text is whole, in order and its own, on every route."""
 
+import asyncio
 import json
 
+import httpx
 import pytest
 
 from tests.support.scripted_executor import FAILING_ID
 from tests.support.tokenizer_folders import BOS_ID, END_IDS
 from tests.support.wire import Stream, command, events, post, wait_idle
+from tokentide.gateway.app import create_app
+from tokentide_client import AsyncClient
 
 DAYS = "Days Monday Tuesday Wednesday Thursday Friday Saturday"
 
@@ -26,6 +30,25 @@ def test_every_route_gives_the_same_text(scripted, ids, text):
     sent = list(events(post(scripted, "generate_stream", stream=True, **body)))
     assert "".join(event["text_output"] for event in sent) == text
     assert [event.get("finish_reason") for event in sent] == [None] * (len(sent) - 1) + ["length"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_gateway_keeps_the_space_between_a_prompt_and_its_reply(scripted, stream):
+    async def ask(path, **body):
+        async with AsyncClient(scripted.grpc_url) as client:
+            transport = httpx.ASGITransport(create_app(client))
+            async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as http:
+                lines = (await http.post(path, json=body | {"stream": stream})).text.splitlines()
+        return [json.loads(it.removeprefix("data: ")) for it in lines if it.endswith(("}", "}]"))]
+
+    plain = {"add_special_tokens": False}
+    replies = asyncio.run(
+        ask("/v1/completions", prompt="the red", max_tokens=2, echo=True, **plain)
+    )
+    assert "".join(reply["choices"][0]["text"] for reply in replies) == "the red the red"
+    parameters = {"max_new_tokens": 2, "return_full_text": True} | plain
+    *_, last = asyncio.run(ask("/", inputs="the red", parameters=parameters))
+    assert (last if stream else last[0])["generated_text"] == "the red the red"
 
 
 def test_a_reply_cut_inside_a_character_ends_with_marks(scripted, ids):

@@ -40,7 +40,7 @@ def running_gateway(grpc_url, workers=1):
     port = free_ports()["api_port"]
     flags = [f"--url={grpc_url}", f"--api-port={port}", f"--api-workers={workers}"]
     with tempfile.TemporaryFile("a+b") as output:
-        environment = clean_env({"TOKENTIDE_API_KEY": KEY})
+        environment = clean_env({"TOKENTIDE_API_KEY": f"{KEY}\n"})  # As read from a file.
         command = [*TOKENTIDE, "gateway", *flags]
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         gateway = Gateway(port, process, output)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 ENDLESS = {"max_tokens": 130_000, "ignore_eos": True}
 HI = {"messages": user("Hi")}
+GUIDE_OF_WRONG_TYPE = {"guided_decoding_guide_type": "json", "guided_decoding_guide": "{}"}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
@@ -168,7 +169,10 @@ def test_line_breaks_cannot_forge_an_event(http):
         (CHAT, HI | {"logit_bias": {"the": 1}}, "logit_bias", "got 'the'"),
         (CHAT, HI | {"tool_choice": "required"}, "tool_choice", "tools"),
         (CHAT, HI | {"tools": [TOOL, TOOL]}, "tools[1].function.name", "unique"),
-        (CHAT, {"messages": [{"role": "king"}]}, "messages[0].role", "king"),
+        (CHAT, {"messages": [{"role": "king"}]}, "messages[0].role", "'user', got 'king'"),
+        (CHAT, HI | {"tool_choice": "any"}, "tool_choice", "'none' or 'required', got 'any'"),
+        (CHAT, HI | {"a - at `$.messages.b": 1}, "messages.b", "cannot be"),
+        (CHAT, HI | GUIDE_OF_WRONG_TYPE, "guided_decoding_guide", "use json_schema"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type", "image"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
         (COMPLETIONS, {"prompt": [10**6]}, "prompt", "got 1000000"),

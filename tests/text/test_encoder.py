@@ -44,6 +44,12 @@ def test_a_word_is_spelt_with_and_without_a_space():
     assert sorted(tokenizer.decode(list(ids)) for ids in spellings) == [" Paris", "Paris"]
 
 
+def test_spans_of_a_huge_text_that_is_truncated(llama_style):
+    text, subject = "the red " * 30_000 + "kite flew", encoder(llama_style, context=8)
+    spans = subject.spans(text, subject.encode(text, keep_last=3), add_special=True, keep_last=3)
+    assert [text[start:stop] for start, stop in spans] == ["", " kite", " flew"]
+
+
 def test_spans_point_into_the_text(llama_style):
     text, subject = "the red kite", encoder(llama_style)
     spans = subject.spans(text, subject.encode(text), add_special=True)

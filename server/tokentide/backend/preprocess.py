@@ -170,7 +170,7 @@ class Preprocessor:
             spans = list(zip([0, *ends], ends, strict=False))
         else:
             add_special = row.get("add_special_tokens", True) and "messages" not in row
-            spans = self._encoder.spans(text, ids, add_special)
+            spans = self._encoder.spans(text, ids, add_special, row.get("truncate_prompt_tokens"))
         tokens = [
             {"id": token, "text": text[start:stop], "start": start, "stop": stop}
             for token, (start, stop) in zip(ids, spans, strict=True)

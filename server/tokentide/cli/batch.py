@@ -24,13 +24,9 @@ def print_json(value: object) -> None:
     sys.stdout.flush()
 
 
-def reply_fields(reply: Reply) -> dict[str, Any]:
-    first, *others = (
-        {"text": sequence.text, "finish_reason": sequence.finish_reason}
-        | ({"token_ids": sequence.token_ids} if sequence.token_ids else {})
-        | ({"logprobs": sequence.logprobs} if sequence.logprobs else {})
-        for sequence in reply.sequences
-    )
+def reply_fields(reply: Reply, options: dict[str, Any]) -> dict[str, Any]:
+    names = ["text", "finish_reason", *filter(options.get, ("token_ids", "logprobs"))]
+    first, *others = ({name: getattr(it, name) for name in names} for it in reply.sequences)
     sequences = {"sequences": [first, *others]} if others else {}
     return first | sequences | {"usage": dataclasses.asdict(reply.usage)}
 
@@ -71,7 +67,7 @@ def answer_file(
     )
     total = sum(1 for _ in rows()) if shows_bar and Path(args.file).is_file() else None
     task = progress.add_task("Prompts", total=total)
-    report = _Report()
+    report = _Report(options)
     pool = ThreadPoolExecutor(args.concurrency)
     try:
         if shows_bar:
@@ -105,7 +101,8 @@ def in_order(
 
 
 class _Report:
-    def __init__(self) -> None:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
         self.rows = 0
         self.failures = 0
         self._noted = False
@@ -118,7 +115,7 @@ class _Report:
             print(f"line {row.line}: {result}", file=sys.stderr)
             record |= {"line": row.line, "error": result}
         else:
-            record |= {"prompt": row.prompt} | reply_fields(result)
+            record |= {"prompt": row.prompt} | reply_fields(result, self._options | row.options)
         if row.extra:
             record["extra"] = row.extra
             if not self._noted:  # One of them may be a misspelt option.

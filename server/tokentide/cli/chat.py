@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     interactive = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # The client then refuses a stray byte.
     options = options_from(args) | {"token_ids": False}
     with Client(args.url, timeout=args.timeout) as client:
         server = client.health()
@@ -28,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             _note(f"Chatting with {server.model}. {_HELP}")
         messages = system_messages(args)
         for line in _typed_lines() if interactive else sys.stdin:
-            text = line.strip()
+            text = line.removeprefix("\ufeff").strip()
             if text in ("/exit", "/quit"):
                 break
             if text == "/clear":

@@ -39,7 +39,10 @@ def run(args: argparse.Namespace) -> int:
 
     def as_prompt(prompt: Any) -> Any:
         if isinstance(prompt, str) and (args.chat or args.system is not None):
-            return [*system_messages(args), {"role": "user", "content": prompt}]
+            prompt = [{"role": "user", "content": prompt}]
+        first = prompt[0] if isinstance(prompt, list) and prompt else None
+        if isinstance(first, dict) and first.get("role") != "system":
+            return [*system_messages(args), *prompt]
         return prompt
 
     writes_json = args.json or args.file is not None
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = as_prompt(_read_stdin() if args.prompt in (None, "-") else args.prompt)
     with Client(args.url, timeout=args.timeout) as client:
         if args.json:
-            print_json(reply_fields(client.generate(prompt, **options)))
+            print_json(reply_fields(client.generate(prompt, **options), options))
             return 0
         shown = False
         try:

@@ -35,6 +35,13 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_BEFORE_HEADER = 20
 _LARGEST_CELL = 8 << 20
+_KINDS = {name: kind for name, (kind, _) in SAMPLING.items()} | {"ignore_eos": bool}
+# The output has no place for what these four ask for, and `tokens` is often a column of data.
+_JSON_OPTIONS = [
+    name
+    for name in Options.__annotations__
+    if name not in ("tokens", "top_logprobs", "prompt_logprobs", "timing")
+]
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -144,18 +151,16 @@ def _json_row(number: int, line: str, column: str) -> Row:
         if column in fields and column != "messages":
             raise ValueError(f"a row must have {column} or messages, got both")
         column = "messages"
-    row = _row(number, fields, column, Options.__annotations__)
+    row = _row(number, fields, column, _JSON_OPTIONS)
     if isinstance(row.prompt, list) and all(isinstance(item, str | list) for item in row.prompt):
         row.error = f"{column} must be text, token ids or messages, got {row.prompt!r:.80}"
     elif isinstance(row.prompt, list):
         row.prompt = [_message(item) if isinstance(item, dict) else item for item in row.prompt]
     # Tables that were exported as JSON hold numbers as text, and whole numbers as 12.0.
     for name, item in row.options.items():
-        if name in SAMPLING and isinstance(item, str):
-            row.options[name] = _option(name, item.strip())
-        elif isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
+        if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
             row.options[name] = int(item)
-    return row
+    return _with_typed_options(row)
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
@@ -244,15 +249,26 @@ def _csv_row(number: int, names: list[str], cells: list[str], column: str) -> Ro
             "put text that holds the separator in quotes"
         )
     fields = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
-    row = _row(number, fields, column, SAMPLING)
-    row.options = {name: _option(name, text) for name, text in row.options.items()}
+    return _with_typed_options(_row(number, fields, column, _KINDS))
+
+
+def _with_typed_options(row: Row) -> Row:
+    """Reads the options that are written as text, but are not text."""
+    try:
+        for name, item in row.options.items():
+            if isinstance(item, str) and _KINDS.get(name, str) is not str:
+                row.options[name] = _option(name, item.strip())
+    except ValueError as error:
+        row.error = str(error)
     return row
 
 
 def _option(name: str, text: str) -> Any:
-    kind = SAMPLING[name][0]
-    if kind is str:
-        return text
+    kind = _KINDS[name]
+    if kind is bool:
+        if text.lower() not in ("true", "false", "1", "0"):
+            raise ValueError(f"{name} must be true or false, got {text!r:.80}")
+        return text.lower() in ("true", "1")
     # In `1,000` and `1.000` the mark may set off thousands or decimals.
     grouped = re.fullmatch(r"[1-9]\d{0,2}([,.])\d{3}", text)
     if grouped and (kind is int or grouped[1] == ","):

@@ -60,7 +60,8 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
 class _KeyGuard:
     def __init__(self, app: ASGIApp, api_key: str) -> None:
         self._app = app
-        self._digest = hashlib.sha256(api_key.encode()).digest()
+        # A key from a file often ends in a line break, which no header can carry.
+        self._digest = hashlib.sha256((api_key.strip() or api_key).encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):

@@ -5,6 +5,7 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 from starlette.requests import Request
 
 from tokentide.gateway.errors import ApiError, Fault
@@ -43,14 +44,14 @@ def parse_body(body: bytes, kind: type[T]) -> T:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise _refusal(str(error), values) from None
+        raise _refusal(str(error), values, kind) from None
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _refusal(message: str, values: dict[str, Any]) -> ApiError:
+def _refusal(message: str, values: dict[str, Any], kind: type) -> ApiError:
     """Reword msgspec's error, so that it gives the field, the limit and the value."""
     located = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.?([\w.\[\]]*)`", message, re.DOTALL)
     problem, path = located.groups() if located else (message, "")
@@ -59,11 +60,30 @@ def _refusal(message: str, values: dict[str, Any]) -> ApiError:
         verdict = "is required" if field[1] == "missing" else "is not a supported parameter"
         return ApiError(Fault.INVALID, f"{param} {verdict}", param)
     param = path.partition("[...]")[0]
+    keys = re.findall(r"\w+", param)
     value: Any = values
-    with contextlib.suppress(LookupError):
-        for key in re.findall(r"\w+", param):
+    # An unknown key may itself look like a path.
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        for key in keys:
             value = value[int(key) if key.isdigit() else key]
     if problem.startswith("Expected"):
         limit = problem.removeprefix("Expected ").partition(", got ")[0].replace("`", "")
         return ApiError(Fault.INVALID, f"{param} must be {limit}, got {value!r:.80}", param)
+    if problem.startswith("Invalid enum value"):
+        limit = " or ".join(map(repr, _choices(inspect.type_info(kind), keys)))
+        return ApiError(Fault.INVALID, f"{param} must be {limit}, got {value!r:.80}", param)
     return ApiError(Fault.INVALID, f"{param} cannot be {value!r:.80}", param)
+
+
+def _choices(kind: inspect.Type, keys: list[str]) -> list[object]:
+    """The literal values that the field at that path may have."""
+    if isinstance(kind, inspect.UnionType):
+        return [choice for member in kind.types for choice in _choices(member, keys)]
+    if not keys:
+        return list(kind.values) if isinstance(kind, inspect.LiteralType) else []
+    if isinstance(kind, inspect.ListType):
+        return _choices(kind.item_type, keys[1:])
+    for field in kind.fields if isinstance(kind, inspect.StructType) else ():
+        if field.name == keys[0]:
+            return _choices(field.type, keys[1:])
+    return []

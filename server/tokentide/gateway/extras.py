@@ -49,6 +49,10 @@ class Extras(Struct, kw_only=True, forbid_unknown_fields=True):
         if kind is None:
             raise invalid("guided_decoding_guide_type", "is required with guided_decoding_guide")
         if kind == "json":
+            if text:
+                raise invalid(
+                    "guided_decoding_guide", "does not go with type json; use json_schema"
+                )
             return options | {"json": True}
         if text is None:
             raise invalid("guided_decoding_guide", f"is required for type {kind}")

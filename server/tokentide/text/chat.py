@@ -28,7 +28,7 @@ class ChatTemplate:
         """All three are JSON, as they come in the request."""
         if not self.exists:
             raise InvalidRequestError(
-                "messages needs a chat template, and this model has none; send text_input"
+                "messages needs a chat template, and this model has none; it only continues text"
             )
         conversation = _parse("messages", messages, list[dict[str, Any]])
         if not conversation:

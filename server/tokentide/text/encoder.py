@@ -44,16 +44,19 @@ class Encoder:
             ids = kept + ids[len(kept) - keep_last :]
         return ids
 
-    def spans(self, text: str, ids: list[int], add_special: bool) -> list[tuple[int, int]]:
+    def spans(
+        self, text: str, ids: list[int], add_special: bool, keep_last: int | None = None
+    ) -> list[tuple[int, int]]:
         """The characters of `text` that each of its `ids`, from `encode`, stands for."""
-        text = self._worth_encoding(text, None)
-        encoding = self._backend.encode_batch([text], add_special_tokens=add_special)[0]
+        tail = self._worth_encoding(text, keep_last)
+        skipped = len(text) - len(tail)
+        encoding = self._backend.encode_batch([tail], add_special_tokens=add_special)[0]
         # `encode` changes only the start, so the two line up at the end.
         pairs = list(zip(encoding.ids, encoding.offsets, strict=True))
         pairs = [(-1, (0, 0))] * (len(ids) - len(pairs)) + pairs[max(len(pairs) - len(ids), 0) :]
         return [
-            span if found == token else (0, 0)
-            for token, (found, span) in zip(ids, pairs, strict=True)
+            (skipped + start, skipped + stop) if found == token else (0, 0)
+            for token, (found, (start, stop)) in zip(ids, pairs, strict=True)
         ]
 
     def word_ids(self, word: str) -> list[int]:

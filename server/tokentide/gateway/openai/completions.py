@@ -31,7 +31,7 @@ async def create_completion(upstream: Upstream, request: CompletionRequest) -> A
     if len(prompts) > 1:
         _check_batch(len(prompts), options, server.max_inflight, upstream.body_limit_bytes)
     echoes = [await _text_of(upstream, prompt) if request.echo else "" for prompt in prompts]
-    writer = _Writer(request, server.model, echoes)
+    writer = _Writer(upstream, request, server.model, echoes)
     if request.stream:
         return Answer(_events(upstream, prompts, options, writer, request.wants_usage))
     replies = await upstream.generate(prompts, options)
@@ -39,7 +39,7 @@ async def create_completion(upstream: Upstream, request: CompletionRequest) -> A
     for reply in replies:
         ranked = (request.best_of or 1) > request.n
         sequences = likeliest_first(reply.sequences)[: request.n] if ranked else reply.sequences
-        choices += [writer.choice(sequence, rank) for rank, sequence in enumerate(sequences)]
+        choices += [await writer.choice(sequence, rank) for rank, sequence in enumerate(sequences)]
     return Answer(writer.completion(choices, [reply.usage for reply in replies]))
 
 
@@ -52,7 +52,7 @@ async def _events(
 ) -> AsyncGenerator[bytes, None]:
     async with upstream.stream(prompts, options) as feed:
         async for chunks in feed:
-            choices = [writer.choice(chunk, chunk.sequence_index) for chunk in chunks]
+            choices = [await writer.choice(chunk, chunk.sequence_index) for chunk in chunks]
             yield b"".join([event(writer.completion([choice])) for choice in choices])
         yield (event(writer.completion([], feed.usages)) if wants_usage else b"") + DONE
 
@@ -62,6 +62,7 @@ def _options(request: CompletionRequest) -> dict[str, Any]:
         raise unsupported("suffix", request.suffix)
     # The engine always draws a token. With a limit of 0, which scores a prompt, it is dropped.
     options = request.options(request.reply_schema) | {"max_tokens": max(request.max_tokens, 1)}
+    options["token_ids"] = request.echo
     if request.logprobs is not None:
         options |= {"logprobs": True, "tokens": True, "top_logprobs": request.logprobs or None}
         options["prompt_logprobs"] = request.echo or None
@@ -105,7 +106,10 @@ async def _text_of(upstream: Upstream, prompt: str | list[int]) -> str:
 class _Writer:
     """Turns chunks into choices, whether they are pieces of sequences or whole ones."""
 
-    def __init__(self, request: CompletionRequest, model: str, echoes: list[str]) -> None:
+    def __init__(
+        self, upstream: Upstream, request: CompletionRequest, model: str, echoes: list[str]
+    ) -> None:
+        self._upstream = upstream
         self._request = request
         self._identity = identity("cmpl", model)
         self._echoes = echoes
@@ -118,12 +122,14 @@ class _Writer:
             usages = [Usage(usage.prompt_tokens) for usage in usages]
         return Completion(*self._identity, choices, total_usage(usages) if usages else None)
 
-    def choice(self, chunk: Chunk, rank: int) -> CompletionChoice:
+    async def choice(self, chunk: Chunk, rank: int) -> CompletionChoice:
         index = chunk.prompt_index * self._request.n + rank
         echo = "" if index in self._lengths else self._echoes[chunk.prompt_index]
         if not self._request.max_tokens:
             reason = chunk.finish_reason and "length"
             chunk = Chunk(prompt_tokens=chunk.prompt_tokens, finish_reason=reason)
+        elif echo:
+            await self._upstream.restore_space(chunk)
         start = self._lengths.get(index, 0) + len(echo)
         self._lengths[index] = start + len(chunk.text)
         logprobs = None if self._request.logprobs is None else _logprobs(chunk, start)

@@ -61,6 +61,9 @@ class Generation:
         if parameters.decoder_input_details:
             options["prompt_logprobs"] = True
         (reply,) = await self._upstream.generate([self._prompt], options)
+        if self._prefix:
+            for sequence in reply.sequences:
+                await self._upstream.restore_space(sequence)
         best, *others = likeliest_first(reply.sequences)
         response = GenerateResponse(self._prefix + best.text)
         count = reply.usage.completion_tokens
@@ -90,6 +93,8 @@ class Generation:
             async for chunks in feed:
                 responses = []
                 for chunk in chunks:
+                    if self._prefix and not count:
+                        await self._upstream.restore_space(chunk)
                     texts.append(chunk.text)
                     for token in _tokens_with_end(chunk):
                         count += 1
@@ -108,7 +113,7 @@ class Generation:
     async def _options(self, *, per_token: bool) -> dict[str, Any]:
         parameters = self._parameters
         server = await self._upstream.described()
-        options = fields_of(parameters, _SAME_NAME) | {"token_ids": False}
+        options = fields_of(parameters, _SAME_NAME) | {"token_ids": bool(self._prefix)}
         if self._samples:
             if self._seed is None and Feature.SEED in server.features:
                 self._seed = secrets.randbits(53)  # JavaScript reads larger numbers wrongly.
