@@ -25,6 +25,7 @@ def main() -> None:
     )
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--workloads", help="as in the table's in/out column (default: all)")
+    parser.add_argument("--targets", help="as in the table's first column (default: all)")
     parser.add_argument("--title", help="default: what the last file says was served")
     parser.add_argument("--out", type=Path, required=True, help="a .png, .svg or .pdf file")
     args = parser.parse_args()
@@ -34,6 +35,7 @@ def main() -> None:
         for file in files
         for result in file.measurements
         if not args.workloads or result.workload.label in args.workloads.split(",")
+        if not args.targets or result.target in args.targets.split(",")
     }
     if not points:
         parser.error("the files hold no such measurement")
