@@ -1,11 +1,13 @@
 """The client's interface with no server: for scripts and offline batches."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokentide.backend import traffic
 from tokentide.backend.local import LocalEnsemble, OnResponse
 from tokentide.backend.tensors import Tensors
 from tokentide.errors import SetupError
@@ -13,6 +15,9 @@ from tokentide.settings_loader import load_settings
 from tokentide_client import AsyncClient, Client, UnavailableError
 
 Location = str | os.PathLike[str]
+
+# A refusal reaches the caller as an exception, or is retried. Python would also print each one.
+traffic.logger.addHandler(logging.NullHandler())
 
 
 class EnsembleTransport:

@@ -1,6 +1,7 @@
 """The client's interface with no server. Expected values are transformers'."""
 
 import asyncio
+import logging
 import sys
 
 import psutil
@@ -27,7 +28,8 @@ def test_the_manuals_example(tmp_path):
     assert printed.startswith("".join(f"{expected(prompt, 8)}\n" for prompt in PROMPTS))
 
 
-def test_asyncio_from_start_to_close():
+def test_asyncio_from_start_to_close(monkeypatch, capsys):
+    monkeypatch.setattr(logging.getLogger("tokentide"), "propagate", False)  # As with no handler.
     before = set(psutil.Process().children(recursive=True))
 
     async def main():
@@ -47,6 +49,7 @@ def test_asyncio_from_start_to_close():
 
     engines = asyncio.run(main())
     assert engines
+    assert "refused" not in capsys.readouterr().err
     wait_until(lambda: not any(map(is_alive, engines)), "the engine to end")
 
 
