@@ -1,5 +1,6 @@
 """Stream text from language models through Triton Inference Server."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -7,6 +8,10 @@ if TYPE_CHECKING:
 
 __all__ = ["AsyncLocalClient", "LocalClient"]
 __version__ = "0.1.0"
+
+# Triton's stub looks in the working directory first, where a user's `random.py` would break it.
+if "c_python_backend_utils" in sys.builtin_module_names:
+    sys.path[:] = [folder for folder in sys.path if folder not in ("", ".")]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from tokentide.cli.launcher import Command, private_folder
 from tokentide.cli.run_files import RunFiles
 from tokentide.cli.service import Service
 from tokentide.errors import SetupError, UnavailableError
+from tokentide.executors.child_process import describe_exit
 from tokentide.settings import Settings
 
 # Leaves a frozen orphan in a session of its own, prints its pid, then sleeps or exits.
@@ -37,6 +38,28 @@ def test_nothing_outlives_a_kept_command():
     orphan = int(kept.output.readline())
     assert wait_until(kept.ending) == "exited with status 3"
     assert not psutil.pid_exists(orphan)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 has no -P")
+def test_our_processes_import_nothing_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise SystemExit(7)")
+    monkeypatch.chdir(tmp_path)
+    kept = KeptProcess(["true"], os.environ)
+    assert wait_until(kept.ending) == "exited with status 0"
+
+
+def test_tritons_stub_imports_nothing_from_the_working_directory(tmp_path):
+    (tmp_path / "colorsys.py").write_text("raise SystemExit(7)")
+    as_stub = "import sys; sys.builtin_module_names += ('c_python_backend_utils',)"
+    code = f"{as_stub}; import tokentide, colorsys"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_an_end_by_a_signal_without_a_name_is_described():
+    assert [describe_exit(-n) for n in (11, 40)] == [
+        "was ended by SIGSEGV",
+        "was ended by signal 40",
+    ]
 
 
 def test_nothing_outlives_a_killed_asker():

@@ -17,6 +17,7 @@ from typing import IO
 
 import psutil
 
+from tokentide.child_python import python_command
 from tokentide.cli.run_files import remove_abandoned
 
 _PR_SET_PDEATHSIG = 1
@@ -30,7 +31,7 @@ class KeptProcess:
         self, argv: Sequence[str], env: Mapping[str, str], output: int | IO[bytes] | None = None
     ) -> None:
         self._keeper = subprocess.Popen(
-            [sys.executable, "-m", __name__, *argv],
+            python_command("m", __name__, *argv),
             env=env,
             stdin=subprocess.PIPE,
             stdout=output,

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import psutil
 
 from tokentide.backend.control import request_drain
 from tokentide.backend.repository import write_repository
+from tokentide.child_python import python_command
 from tokentide.cli.keeper import KeptProcess
 from tokentide.cli.launcher import Command, triton_command
 from tokentide.cli.liveness import TritonProbe
@@ -123,7 +123,7 @@ class Gateway(Service):
     def _prepare(self) -> Command:
         settings = self._settings
         argv = [
-            *(sys.executable, "-m", "tokentide", "gateway"),
+            *python_command("m", "tokentide", "gateway"),
             f"--url={local_address(settings.host, settings.grpc_port)}",
             f"--host={resolve(settings.host)}",
             f"--api-port={settings.api_port}",

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from msgspec.structs import replace
 
 from tokentide.capabilities import ExecutorInfo
+from tokentide.child_python import python_command
 from tokentide.engine_link import Cancel, Command, Failed, Ready, Submit, Update
 from tokentide.errors import (
     EngineError,
@@ -157,7 +158,7 @@ def spawn(
         # The import path is handed on because Triton's stub builds its own, without PYTHONPATH.
         python_path = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), *sys.path]))
         process = subprocess.Popen(
-            [sys.executable, "-m", module, str(theirs.fileno())],
+            python_command("m", module, str(theirs.fileno())),
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=_STDERR if detached else None,
@@ -171,4 +172,5 @@ def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-    return f"was ended by {signal.Signals(-status).name}{hint}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was ended by {names.get(-status, f'signal {-status}')}{hint}"

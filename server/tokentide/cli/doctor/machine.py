@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from tokentide.child_python import python_command
 from tokentide.cli.doctor.findings import Finding, problem, size
 from tokentide.cli.launcher import find_tritonserver, triton_command
 from tokentide.cli.ports import PORT_SETTINGS, check_port, check_ports, resolve
@@ -106,7 +107,7 @@ def _check_trtllm(settings: Settings, gpus: list[Gpu]) -> Iterator[Finding]:
             return
         # Without a GPU even a sound one fails to import, and the choice of engine says so.
         if gpus and settings.engine != "builtin":
-            status, output = _run([sys.executable, "-c", "import tensorrt_llm"])
+            status, output = _run(python_command("c", "import tensorrt_llm"))
             if status:
                 raise broken_installation(_last(output).replace(";", ","))
     except SetupError as error:
