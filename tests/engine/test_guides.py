@@ -10,7 +10,9 @@ from transformers import AutoTokenizer
 from tests.contract.suite import prompt
 from tests.engine.direct import direct
 from tests.support.models import tiny_model
+from tokentide.engine import grammar
 from tokentide.errors import InvalidRequestError
+from tokentide.executors.trtllm.guides import check_guide
 from tokentide.request import Guide, Request, Sampling
 
 SCHEMA = {
@@ -77,3 +79,27 @@ def test_a_request_that_rules_out_every_token_is_told_so(engine):
     request = guided(Guide("regex", "7"), logit_bias=((seven, -math.inf),))
     assert "no token can follow" in str(engine.run(request).error)
     engine.until_idle()
+
+
+LINKS = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)} | {"6000": {"type": "null"}}
+RULES = "".join(f'r{n}: "a" r{n + 1}\n' for n in range(12_000)) + 'r12000: "a"'
+
+
+@pytest.mark.parametrize(
+    "guide",
+    [
+        Guide("json_schema", json.dumps({"$ref": "#/$defs/0", "$defs": LINKS})),
+        Guide("ebnf_grammar", f"start: <|im_start|> r0\n{RULES}"),
+    ],
+    ids=["references", "rules"],
+)
+def test_a_guide_that_overflows_the_compilers_stack_is_refused(engine, guide):
+    assert "chained too deep" in str(engine.run(guided(guide)).error)
+    assert "chained too deep" in check_guide(guide, "llguidance").message
+    assert check_guide(Guide("ebnf_grammar", 'start: "a"'), "llguidance") is None
+
+
+def test_a_guide_that_compiles_for_minutes_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(grammar, "_CPU_S", 0.1)
+    slow = Guide("ebnf_grammar", 'root ::= "a"' + "\n" * 200_000)
+    assert "must compile within 0.1 s" in str(engine.run(guided(slow)).error)

@@ -2,25 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
-from tokentide.errors import InvalidRequestError
+from tokentide.engine.grammar import safe_grammar, unusable
 from tokentide.request import Guide, TokenIds
 
 _log = logging.getLogger(__name__)
-
-# With free white space a model can pad forever, and never finish a document that is bounded.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
-_ERROR_CHARACTERS = 300
 
 
 class Matcher:
@@ -52,7 +43,7 @@ class Matcher:
 
     def raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise unusable(self._matcher.get_error())
 
 
 class GuideCompiler:
@@ -60,12 +51,8 @@ class GuideCompiler:
         self._tokenizer = tokenizer
 
     def compile(self, guide: Guide, end_ids: TokenIds) -> Matcher:
-        """May take seconds, mostly without the GIL. Raises `InvalidRequestError`."""
-        try:
-            grammar = _grammar(guide)
-        except Exception as error:  # The grammar converter raises plain exceptions.
-            raise _unusable(str(error)) from None
-        compiled = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+        """May take seconds, mostly without the GIL. Raises a `TokentideError`."""
+        compiled = llguidance.LLMatcher(self._tokenizer, safe_grammar(guide), log_level=0)
         matcher = Matcher(compiled, self._tokenizer.eos_token, end_ids)
         matcher.allowed_tokens()  # The first mask costs the most, and shows more faults.
         matcher.raise_if_failed()
@@ -87,17 +74,3 @@ def load_guide_compiler(
         _log.warning("guided decoding is off: %s", str(error).strip().split("\n")[0])
         return None
     return GuideCompiler(vocabulary)
-
-
-def _grammar(guide: Guide) -> str:
-    if guide.kind == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(guide.text)
-    if guide.kind == "ebnf_grammar":
-        return llguidance.grammar_from("gbnf", guide.text)  # Takes Lark's notation too.
-    schema = guide.text if guide.kind == "json_schema" else '{"type": "object"}'
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
-
-
-def _unusable(cause: str) -> InvalidRequestError:
-    cause = " ".join(cause.split())[:_ERROR_CHARACTERS]
-    return InvalidRequestError(f"guided_decoding_guide cannot be used: {cause}")

@@ -4,6 +4,7 @@ import json
 
 from msgspec import Struct
 
+from tokentide.errors import InvalidRequestError
 from tokentide.executors.trtllm.driver import one_line
 from tokentide.executors.trtllm.messages import Failure
 from tokentide.request import Guide
@@ -42,6 +43,8 @@ def check_guide(guide: Guide, backend: str | None) -> Failure | None:
             json.loads(guide.text)
         if guide.kind != "json":
             (_parse_with_llguidance if backend == "llguidance" else _parse_with_xgrammar)(guide)
+    except InvalidRequestError as error:
+        return Failure("invalid", str(error))
     except (ValueError, RuntimeError) as error:
         problem = one_line(str(error))
         return Failure("invalid", f"guided_decoding_guide is not a valid {guide.kind}: {problem}")
@@ -62,6 +65,9 @@ def _parse_with_xgrammar(guide: Guide) -> None:
 def _parse_with_llguidance(guide: Guide) -> None:
     from llguidance import LLMatcher
 
+    from tokentide.engine.grammar import safe_grammar
+
+    safe_grammar(guide)  # Some would crash this process.
     if guide.kind == "json_schema":
         grammar = LLMatcher.grammar_from_json_schema(guide.text)
     elif guide.kind == "regex":
