@@ -131,5 +131,9 @@ def _load(folder: Path, config: Any, settings: Settings, kernels: Kernels) -> An
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **options)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True, **options
+        )
+        if report["missing_keys"]:  # transformers only warns, and makes random ones.
+            raise ValueError(f"its weights lack {min(report['missing_keys'])}")
     return model.to(kernels.device).eval()

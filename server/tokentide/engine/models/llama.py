@@ -14,6 +14,8 @@ from tokentide.engine.kv_cache import AttentionShape
 from tokentide.engine.models.weights import CheckpointWeights, RandomWeights, Weights
 from tokentide.settings import Settings
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def can_fuse(config: Any) -> bool:
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -58,14 +60,17 @@ class Llama:
         weights = RandomWeights(kernels) if dummy else CheckpointWeights(folder, kernels)
         rotary = self._rotary_table(min(self.max_seq_len, settings.max_seq_len or self.max_seq_len))
         table_shape = (self.vocab_size, config.hidden_size)
-        self._embedding = weights.read("model.embed_tokens.weight", *table_shape)
+        tied, has_head = config.tie_word_embeddings, _HEAD in weights
+        # A tied table may be stored under either of its names.
+        name = _HEAD if tied and has_head and _EMBEDDING not in weights else _EMBEDDING
+        self._embedding = weights.read(name, *table_shape)
         self._layers = [
             self._read_layer(weights, index, rotary) for index in range(self.shape.num_layers)
         ]
         self._final_norm = self._read_norm(weights, "model.norm", config.hidden_size)
-        tied = config.tie_word_embeddings
-        head = self._embedding if tied else weights.read("lm_head.weight", *table_shape)
-        self._head = kernels.pack(head)
+        # A fine-tune may have trained its head apart, and still say that it is tied.
+        head = weights.read(_HEAD, *table_shape) if has_head or not tied else self._embedding
+        self._head = kernels.pack(self._embedding if head.equal(self._embedding) else head)
 
     def forward(self, step: Step, token_ids: Tensor, output_rows: Tensor | None) -> Tensor:
         kernels = self._kernels

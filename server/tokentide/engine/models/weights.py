@@ -13,6 +13,9 @@ from tokentide.model_files import read_json
 
 
 class Weights(Protocol):
+    def __contains__(self, name: str) -> bool:
+        """Whether a file stores it."""
+
     def read(self, name: str, *shape: int) -> Tensor:
         """The named tensor, on the engine's device and in its type."""
 
@@ -23,7 +26,9 @@ class CheckpointWeights:
         self._kernels = kernels
         self._files: dict[str, Any] = {}
         index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        for path in {folder / name for name in index.values()} or folder.glob("*.safetensors"):
+        # In transformers' order. Beside a whole file there may be variants, or an earlier index.
+        paths = {*folder.glob("model.safetensors")} or {folder / name for name in index.values()}
+        for path in paths or folder.glob("*.safetensors"):
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
@@ -37,6 +42,11 @@ class CheckpointWeights:
         if name not in self:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         tensor: Tensor = self._files[name].get_tensor(name)
+        if tensor.itemsize < 2 or not tensor.is_floating_point():
+            raise SetupError(
+                f"{name} in {self._folder} is quantized ({tensor.dtype}), which the built-in "
+                "engine cannot run; use an unquantized checkpoint, or TensorRT-LLM"
+            )
         if tensor.shape != shape:
             raise SetupError(
                 f"{name} in {self._folder} has shape {tuple(tensor.shape)}, "
@@ -51,6 +61,9 @@ class RandomWeights:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._generator = torch.Generator(kernels.device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)
