@@ -88,3 +88,13 @@ def test_a_context_longer_than_the_cache_is_refused_or_shortened(model):
     with pytest.raises(SetupError, match=r"holds 256 tokens, fewer than max_seq_len \(1000\)"):
         direct(model, kv_cache_tokens=256, max_seq_len=1000)
     assert direct(model, kv_cache_tokens=256).executor.info.max_seq_len == 256
+
+
+def test_beams_with_many_end_ids_are_transformers(model):
+    end_ids = tuple(range(3, 10_000, 10))
+    request = Request(prompt_ids=prompt(0), max_tokens=6, beam_width=4, end_ids=end_ids)
+    reply = direct(model).run(request).only
+    expected = reference_ids(
+        model, request.prompt_ids, 6, num_beams=4, length_penalty=0.0, eos_token_id=list(end_ids)
+    )
+    assert [*reply.tokens, reply.end_id] == expected

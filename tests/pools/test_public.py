@@ -11,6 +11,7 @@ from tests.pools.manual_executor import collect
 from tests.support.models import reference_ids, tiny_model
 from tests.support.server import wait_until
 from tokentide.disaggregation import OverloadedError, Request, SetupError, start_orchestrator
+from tokentide.errors import InvalidRequestError
 from tokentide.executors.builtin import BuiltinExecutor
 from tokentide.settings import Placement, Settings
 
@@ -60,6 +61,14 @@ def test_a_cancel_while_the_generation_pool_is_full_releases_both_sides(pools):
         ends += [r for r in pools.await_generation_responses(60) if r.final]
     assert [(r.request_id, r.finish_reason) for r in ends] == [(i, "cancelled") for i in ids[::-1]]
     wait_for_blocks(context, generation)
+
+
+def test_a_hand_off_with_no_token_left_to_draw_is_refused(pools):
+    ids = pools.enqueue_context([REQUEST])
+    collect(pools.await_context_responses, 1)
+    with pytest.raises(InvalidRequestError, match="max_tokens must be at least 2"):
+        pools.enqueue_generation([replace(REQUEST, max_tokens=1)], ids)
+    wait_for_blocks(*pools.context_executors)
 
 
 def test_an_engine_frees_an_uncollected_hand_off_and_nobody_may_read_it_later(pools):

@@ -31,10 +31,11 @@ class BeamSearch:
     def __init__(self, request: Request, token_limit: int) -> None:
         self.live = [Beam()]
         """Empty once the search is over."""
-        # Enough that a full width goes on even if every beam's best tokens end it.
+        # Of each beam. Enough that a full width goes on even if its best tokens end it.
         endings = len(request.end_ids) + len(request.stop_sequences)
-        self.num_candidates = request.beam_width * max(2, 1 + endings)
+        self.num_candidates = request.beam_width + endings
         self._request = request
+        self._end_ids = frozenset(request.end_ids)
         self._token_limit = token_limit
         self._finished: list[Beam] = []
         self._reports: dict[int, Details] = {}
@@ -62,7 +63,10 @@ class BeamSearch:
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         live: list[Beam] = []
-        for place, candidate in enumerate(candidates[: self.num_candidates]):
+        is_last = len(self.live[0].tokens) + 1 == self._token_limit
+        for place, candidate in enumerate(candidates):
+            if place >= width and (is_last or candidate[2] in self._end_ids):
+                continue  # It ends a beam, which only the best `width` may do.
             beam = self._extend(*candidate)
             if beam.finish_reason is None:
                 live.append(beam)
@@ -79,7 +83,7 @@ class BeamSearch:
         request, parent = self._request, self.live[index]
         tokens = [*parent.tokens, token]
         reason: FinishReason | None = None
-        if token in request.end_ids or ends_with_stop_sequence(request, tokens, len(tokens)):
+        if token in self._end_ids or ends_with_stop_sequence(request, tokens, len(tokens)):
             reason = "stop"
         elif len(tokens) == self._token_limit:
             reason = "length"

@@ -1,7 +1,7 @@
 """The Executor in front of the built-in engine."""
 
 from tokentide.engine.ticket import Ticket
-from tokentide.errors import InvalidRequestError
+from tokentide.errors import InvalidRequestError, out_of_range
 from tokentide.executors.child_process import ChildProcessExecutor
 from tokentide.request import Request
 from tokentide.settings import Placement, Settings
@@ -18,6 +18,8 @@ class BuiltinExecutor(ChildProcessExecutor):
         super()._check(request)
         if request.context_only and self._role != "context":
             raise InvalidRequestError("context_only needs an executor of the context pool")
+        if request.handoff and self._info.token_limit(request) < 2:
+            raise out_of_range("max_tokens", "at least 2 after a hand-off, which drew one", 1)
         ticket = request.handoff.state if request.handoff else None
         if request.handoff and not (
             isinstance(ticket, Ticket) and ticket.kv_layout == self._info.kv_layout
