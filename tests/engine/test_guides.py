@@ -74,6 +74,11 @@ def test_a_malformed_guide_fails_alone(engine, guide):
     assert good.only.finish_reason == "stop"
 
 
+def test_a_guide_that_nothing_satisfies_is_told_so(engine):
+    reply = engine.run(guided(Guide("json_schema", '{"$ref": "#"}')))
+    assert str(reply.error) == "guided_decoding_guide cannot be used: no text can satisfy it"
+
+
 def test_a_request_that_rules_out_every_token_is_told_so(engine):
     (seven,) = AutoTokenizer.from_pretrained(tiny_model()).encode("7")
     request = guided(Guide("regex", "7"), logit_bias=((seven, -math.inf),))

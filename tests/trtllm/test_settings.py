@@ -7,6 +7,7 @@ import pytest
 from tests.contract.suite import WARM
 from tests.support.models import reference_ids, tiny_model
 from tests.trtllm.rig import ENGINE, LLM_1_2, LLM_1_3, PROMPT, greedy, request, running
+from tokentide.backend.probe import Prober, Verdict
 from tokentide.errors import InvalidRequestError, OverloadedError, SetupError
 from tokentide.request import Sampling
 
@@ -115,6 +116,14 @@ def test_checkpoint_with_beams_serves_one_width_alone(flavour):
         refuses(rig, "return_log_probs", beam_width=3, logprobs=True)
         refuses(rig, "stop_words", beam_width=3, stop_sequences=((5, 6),))
         assert rig.run(beam_width=3).only.tokens == beams(3)
+
+        verdicts = []
+        prober = Prober(rig.executor, lambda _, verdict: verdicts.append(verdict))
+        prober.ask(None)
+        while not verdicts:
+            for response in rig.executor.await_responses(1):
+                prober.add(response)
+        assert verdicts == [Verdict(alive=True, generated=True)]
 
 
 def test_what_the_default_sampler_of_1_2_ignores_is_refused():

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokentide.backend.calls import Call
-from tokentide.errors import OverloadedError, TokentideError
+from tokentide.errors import InvalidRequestError, OverloadedError, TokentideError
 from tokentide.executors.protocol import Executor
 from tokentide.request import Request
 from tokentide.results import Response
@@ -38,7 +39,7 @@ class Prober:
             self._waiting.append((call, deadline, self._executor.stats().iteration))
             try:
                 if self._engine_id is None:
-                    self._engine_id = self._executor.submit(_REQUEST)
+                    self._engine_id = self._submit()
             except OverloadedError:
                 pass  # A full engine shows its life by its steps.
             except TokentideError as error:
@@ -66,6 +67,13 @@ class Prober:
     def close(self) -> None:
         with self._lock:
             self._answer_all(Verdict(alive=False, cause="the server is shutting down"))
+
+    def _submit(self) -> int:
+        try:
+            return self._executor.submit(_REQUEST)
+        except InvalidRequestError:  # Some engines serve their widest beam alone.
+            widest = self._executor.info.max_beam_width
+            return self._executor.submit(replace(_REQUEST, beam_width=widest))
 
     def _answer_all(self, verdict: Verdict) -> None:
         waiting, self._waiting = self._waiting, []

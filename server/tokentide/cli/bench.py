@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -184,4 +185,4 @@ def _open_target(args: argparse.Namespace, streams: int) -> Target:
 
     from tokentide.bench.ensemble import EnsembleWire
 
-    return RemoteTarget(EnsembleWire(url), processes)
+    return RemoteTarget(EnsembleWire(re.sub(r"^(grpc|http)://|/$", "", url)), processes)

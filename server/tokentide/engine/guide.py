@@ -43,7 +43,8 @@ class Matcher:
 
     def raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise unusable(self._matcher.get_error())
+            cause = self._matcher.get_error().partition("\n<state>")[0]  # The rest is a dump.
+            raise unusable(cause.replace("NoExtensionBias", "no text can satisfy it"))
 
 
 class GuideCompiler:
