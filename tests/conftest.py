@@ -1,10 +1,17 @@
 """Servers that many tests share. A test that harms its server starts its own."""
 
+import os
+
 import pytest
+import torch
 
 from tests.support.models import tiny_model
 from tests.support.server import RUNNING, running_server
 from tokentide.settings import DEFAULT_MODEL
+
+# For tests/gpu. The kernel language reads this when it is first imported, as by transformers.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

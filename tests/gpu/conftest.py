@@ -1,12 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter, in float32, and the other tests skip."""
 
-import os
-
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
