@@ -33,3 +33,8 @@ def test_every_parameter_is_listed():
     kinds = (ChatRequest, CompletionRequest, GenerateParameters)
     names = {name for kind in kinds for name in kind.__struct_fields__}
     assert {name for name in names if f"`{name}" not in page("api.md")} == set()
+
+
+@pytest.mark.parametrize("language", ["sh", "python"])
+def test_the_readme_shows_these_examples(language):
+    assert set(examples("../README.md", language)) <= set(examples("api.md", language))
