@@ -4,13 +4,18 @@
 
 One server has 8 random adapters of rank 16 on all projections, and answers with and without them.
 Requests take the adapters in turn. `--plain` also starts a server with LoRA off, to compare with.
+The kinds take turns, in rounds, and their medians are compared.
 """
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -118,26 +123,30 @@ def _measure(
     return result
 
 
-def _describe(kind: str, streams: int, results: dict[str, Measurement]) -> str:
-    result = results[kind]
+def _describe(result: Measurement) -> str:
     text = f"{result.tokens_per_s:,.0f} tokens/s"
     if result.per_token_ms and result.first_token_ms:
         text += f", {result.per_token_ms.p50:.2f} ms a token"
         text += f", the first after {result.first_token_ms.p50:.0f} ms"
-    shares = [("adapters", "unused", _LOADS[streams][1])] if kind == "adapters" else []
-    if kind == "off":
-        shares = [("unused", "off", _LEAST_UNUSED), ("adapters", "off", _LOADS[streams][1])]
-    for ours, other, least in shares:
-        if ours in results and other in results:
-            share = results[ours].tokens_per_s / results[other].tokens_per_s
-            text += f"; {ours} / {other} {share:.1%} (target: {least:.0%})"
     return text
+
+
+def _compare(streams: int, rates: dict[str, list[float]]) -> Iterator[str]:
+    medians = {kind: statistics.median(each) for kind, each in rates.items()}
+    base = "off" if "off" in medians else "unused"
+    for kind, least in ("adapters", _LOADS[streams][1]), ("unused", _LEAST_UNUSED):
+        if kind != base and kind in medians and base in medians:
+            yield (
+                f"{streams} streams, {kind} / {base}: {medians[kind]:,.0f} / {medians[base]:,.0f}"
+                f" = {medians[kind] / medians[base]:.1%} (target: {least:.0%})"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     common.add_model_flags(parser, "lora")
     parser.add_argument("--plain", action="store_true", help="start a server without LoRA too")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shrink", type=int, default=1, help="divides all sizes, to rehearse")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -163,15 +172,17 @@ def main() -> None:
         with common.surviving("loading", failures), common.time_limit(_ROW_LIMIT_S, "loading"):
             _load_adapters(server)
         for streams in _LOADS:
-            results: dict[str, Measurement] = {}
-            for kind, target in targets.items():
+            rates: dict[str, list[float]] = defaultdict(list)
+            for _, (kind, target) in product(range(args.rounds), targets.items()):
                 label = f"{streams} streams, {kind}"
                 with common.surviving(label, failures), common.time_limit(_ROW_LIMIT_S, label):
-                    results[kind] = _measure(target, streams, args.shrink, rng)
-                    common.progress(f"{label}: {_describe(kind, streams, results)}")
-                    rows.append({"streams": streams, "lora": kind, "measurement": results[kind]})
+                    result = _measure(target, streams, args.shrink, rng)
+                    rates[kind].append(result.tokens_per_s)
+                    common.progress(f"{label}: {_describe(result)}")
+                    rows.append({"streams": streams, "lora": kind, "measurement": result})
                     about = {"machine": common.describe_machine(), "rows": rows}
                     report.write_json(args.out / "lora.json", [], about)
+            print(*_compare(streams, rates), sep="\n")
     sys.exit(bool(failures))
 
 
