@@ -136,7 +136,7 @@ def test_quantized_products(kernels, name):
     biases = [random(kernels, size) for size in (2 * inner, hidden)]
     ours = [kernels.linear(*pair) for pair in zip(matrices, biases, strict=True)]
     theirs = [CPU.linear(*map(on_cpu, pair)) for pair in zip(matrices, biases, strict=True)]
-    for rows in (1, 5, 40, 200) if on_gpu else (1, 2):
+    for rows in (1, 5, 13, 40, 128, 600) if on_gpu else (1, 2, 17):
         x = Operand(random(kernels, rows, hidden), random_norm(kernels, hidden, 0.1))
         results = []
         for (gate_up, down), operand in (theirs, on_cpu(x)), (ours, x):
@@ -146,6 +146,27 @@ def test_quantized_products(kernels, name):
         for expected, actual in zip(*results, strict=True):
             limit = tolerance(kernels, name)
             assert_close(kernels, actual, expected, limit and 2 * limit, rowwise=False)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["fp8", "fp8 static"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_fused_fp8_products_of_many_rows_are_those_of_cublas(kernels, monkeypatch, name, biased):
+    from tokentide.engine.cuda import elementwise, many_rows
+
+    rows, outputs, inputs = 2300, 2304, 672
+    bias = random(kernels, outputs) if biased else None
+    linear = kernels.linear(random_matrix(kernels, name, outputs, inputs), bias)
+    x, before = Operand(random(kernels, rows, inputs)), random(kernels, rows + 1, outputs)
+    results = []
+    for least_busy in (2, 0):
+        monkeypatch.setattr(many_rows, "_LEAST_BUSY", least_busy)
+        residual = before.clone()
+        linear.add_to(residual[:rows], x, 0.5)
+        assert residual[rows].equal(before[rows])
+        results.append((linear.multiply(x), elementwise.apply(linear.gated(x, Gate())), residual))
+    for expected, actual in zip(*results, strict=True):
+        assert_close(kernels, actual, expected)
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "int4 reordered", "mxfp4"])

@@ -16,7 +16,8 @@ from tokentide.engine.scheduling.layout import AttentionShape
 # Of one tile of keys. Five stages keep two or three in flight, since looking up a page takes two.
 _TILE_VALUES = 8192
 _STAGES = 5
-_ROTATED_VALUES = 1024
+_ROTATED_VALUES = 2048
+_MANY_ITEMS = 160
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class CudaAttention:
             torch.empty(items, heads, device=device),
             torch.zeros(num_slots, heads, dtype=torch.int32, device=device),
         )
-        self._geometries: dict[tuple[int, int], Geometry] = {}
+        self._geometries: dict[tuple[int, int, int], Geometry] = {}
 
     def rotate_and_cache(
         self, layer: AttentionLayer, qkv: Tensor, slots: Tensor, positions: Tensor, rows: Tensor
@@ -108,15 +109,14 @@ class CudaAttention:
         )
         options = {"num_stages": _STAGES, "launch_pdl": overlap.SUPPORTED}
         if items := len(decodes) // ITEM_FIELDS:
-            # Small tiles allow small programs, more of which fit at once. That helps a full GPU.
-            is_thin = self._fp8 and geometry.dim <= 128
+            warps, tile_values = _decode_tiling(geometry, items)
             attention_kernels.decode[(items * geometry.kv_heads,)](
                 *tensors,
                 decodes,
                 *self._merge_buffers,
-                geometry,
+                self._geometry(layer, qkv, tile_values),
                 _decode_rows(layer.shape),
-                num_warps=2 if is_thin and items > TARGET_PARTS + 2 else 4,
+                num_warps=warps,
                 **options,
             )
         if items := len(prefills) // ITEM_FIELDS:
@@ -139,8 +139,10 @@ class CudaAttention:
             out *= qkv.view(len(qkv), -1, geometry.dim)[:, 1 : 2 * geometry.heads : 2].sigmoid()
         return out.flatten(1)
 
-    def _geometry(self, layer: AttentionLayer, qkv: Tensor) -> Geometry:
-        key = layer.index, qkv.shape[1]  # Layers that share keys differ in their rows.
+    def _geometry(
+        self, layer: AttentionLayer, qkv: Tensor, tile_values: int = _TILE_VALUES
+    ) -> Geometry:
+        key = layer.index, qkv.shape[1], tile_values  # Layers that share keys differ in their rows.
         if key not in self._geometries:
             pages, shape = self._cache.pages[layer.index], layer.shape
             page = self._cache.layout.tokens_per_block
@@ -159,9 +161,16 @@ class CudaAttention:
                 group=shape.num_heads // shape.num_kv_heads,
                 dim_block=_dim_block(shape),
                 fp8=self._fp8,
-                tile_keys=max(16, min(page, _TILE_VALUES // _dim_block(shape))),
+                tile_keys=max(16, min(page, tile_values // _dim_block(shape))),
             )
         return self._geometries[key]
+
+
+def _decode_tiling(geometry: Geometry, items: int) -> tuple[int, int]:
+    """A program's warps, and its tile's values. On a full GPU, many small ones widen FP8 faster."""
+    if not geometry.fp8 or geometry.dim > 128 or items <= TARGET_PARTS + 2:
+        return 4, _TILE_VALUES
+    return (2, _TILE_VALUES) if items < _MANY_ITEMS else (1, _TILE_VALUES // 2)
 
 
 def _as_bytes_if_fp8(pages: Tensor) -> Tensor:

@@ -10,43 +10,52 @@ from tokentide.engine.cuda import formats, overlap
 
 
 @triton.jit
-def _load_normed(
-    heads: tl.tensor,
+def _load(
+    heads: tl.tensor, dims: tl.tensor, inside: tl.tensor, norm_weight: tl.tensor
+) -> tl.tensor:
+    values = tl.load(heads + dims, inside, other=0).to(tl.float32)
+    if norm_weight is not None:
+        values *= tl.load(norm_weight + dims, inside, other=0)
+    return values
+
+
+@triton.jit
+def _store(targets: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    if targets.dtype.element_ty == tl.uint8:
+        values = formats.to_fp8(values)
+    tl.store(targets, values, inside)
+
+
+@triton.jit
+def _move_heads(
+    sources: tl.tensor,
+    targets: tl.tensor,
     real: tl.tensor,
+    gain: tl.tensor,
     norm_weight: tl.tensor,
     rotary_row: tl.tensor,
     G: tl.constexpr,
     EPS: tl.constexpr,
     PAIRS: tl.constexpr,
     DISTANCE: tl.constexpr,
-) -> tl.tensor:
-    """`heads` points at the start of each, as a column."""
-    dims = tl.arange(0, G.dim_block)[None, :]
-    values = tl.load(heads + dims, real & (dims < G.dim), other=0).to(tl.float32)
+) -> None:
+    """Pointers are to the start of each head, as a column. Targets may be the sources."""
+    dims = tl.arange(0, G.dim_block)[None, :] + tl.zeros_like(real).to(tl.int32)
+    inside = real & (dims < G.dim)
     if norm_weight is not None:
-        scale = tl.rsqrt(tl.sum(values * values, 1) / G.dim + EPS)[:, None]
-        values *= tl.load(norm_weight + dims, dims < G.dim, other=0)
+        whole = _load(sources, dims, inside, None)
+        gain *= tl.rsqrt(tl.sum(whole * whole, 1) / G.dim + EPS)[:, None]
     if rotary_row is not None:
-        turned = tl.where((dims < PAIRS) | _is_second(dims, PAIRS, DISTANCE), 0, values)
-        for side in tl.static_range(2):
-            paired = _is_second(dims, PAIRS, DISTANCE) if side else dims < PAIRS
-            pairs = dims - side * DISTANCE
-            others = pairs + (1 - side) * DISTANCE
-            other = tl.load(heads + others, real & paired, other=0).to(tl.float32)
-            if norm_weight is not None:
-                other *= tl.load(norm_weight + others, paired, other=0)
-            cos = tl.load(rotary_row + pairs, paired, other=0)
-            sin = tl.load(rotary_row + PAIRS + pairs, paired, other=0)
-            turned += values * cos + other * (sin if side else -sin)
-        values = turned
-    if norm_weight is not None:
-        values *= scale
-    return values
-
-
-@triton.jit
-def _is_second(dims: tl.tensor, PAIRS: tl.constexpr, DISTANCE: tl.constexpr) -> tl.tensor:
-    return (dims >= DISTANCE) & (dims < DISTANCE + PAIRS)
+        pairs = tl.arange(0, G.dim_block // 2)[None, :] + tl.zeros_like(real).to(tl.int32)
+        paired = real & (pairs < PAIRS)
+        first = _load(sources, pairs, paired, norm_weight) * gain
+        second = _load(sources, pairs + DISTANCE, paired, norm_weight) * gain
+        cos, sin = tl.load(rotary_row + pairs, paired), tl.load(rotary_row + PAIRS + pairs, paired)
+        _store(targets + pairs, first * cos - second * sin, paired)
+        _store(targets + pairs + DISTANCE, second * cos + first * sin, paired)
+        inside &= (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
+    if rotary_row is None or G.dim > 2 * PAIRS:
+        _store(targets + dims, _load(sources, dims, inside, norm_weight) * gain, inside)
 
 
 @triton.jit
@@ -82,26 +91,20 @@ def rotate_and_cache(
     QUERY_HEADS: tl.constexpr = (G.heads + HEADS_BLOCK - 1) // HEADS_BLOCK * HEADS_BLOCK
     source = qkv + row.to(tl.int64) * G.row_stride
     heads = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None]
-    dims = tl.arange(0, G.dim_block)[None, :]
     if tl.program_id(1) * HEADS_BLOCK < QUERY_HEADS:
-        queries = source + heads * G.query_stride
-        query = _load_normed(queries, heads < G.heads, query_norm, rotary, G, EPS, PAIRS, DISTANCE)
-        if query_gains is not None:
-            query *= tl.load(query_gains + position)
-        tl.debug_barrier()  # Other threads read these queries, as the partners of their own.
-        tl.store(queries + dims, query, (heads < G.heads) & (dims < G.dim))
+        queries, real = source + heads * G.query_stride, heads < G.heads
+        gain = 1.0 if query_gains is None else tl.load(query_gains + position)
+        _move_heads(queries, queries, real, gain, query_norm, rotary, G, EPS, PAIRS, DISTANCE)
     else:
         kv_heads = heads - QUERY_HEADS
         real = kv_heads < G.kv_heads
         keys = source + G.heads * G.query_stride + kv_heads * G.dim
         values = keys + (G.kv_heads * G.dim if HOLDS == "qkv" else 0)
-        key = _load_normed(keys, real, key_norm, rotary, G, EPS, PAIRS, DISTANCE)
-        value = _load_normed(values, real, value_norm, None, G, EPS, PAIRS, DISTANCE)
+        key_gain, value_gain = 1.0, 1.0
         if cache_scales is not None:
-            key /= tl.load(cache_scales + kv_heads, real, other=1)
-            value /= tl.load(cache_scales + G.kv_heads + kv_heads, real, other=1)
-        if G.fp8:
-            key, value = formats.to_fp8(key), formats.to_fp8(value)
+            key_gain /= tl.load(cache_scales + kv_heads, real, other=1)
+            value_gain /= tl.load(cache_scales + G.kv_heads + kv_heads, real, other=1)
         cached = pages + block * G.block_stride + (kv_heads * G.page + position % G.page) * G.dim
-        tl.store(cached + dims, key, real & (dims < G.dim))
-        tl.store(cached + G.kv_heads * G.page * G.dim + dims, value, real & (dims < G.dim))
+        _move_heads(keys, cached, real, key_gain, key_norm, rotary, G, EPS, PAIRS, DISTANCE)
+        cached += G.kv_heads * G.page * G.dim
+        _move_heads(values, cached, real, value_gain, value_norm, None, G, EPS, PAIRS, DISTANCE)

@@ -105,7 +105,7 @@ def from_nibbles(codes: tl.tensor, HIGH: tl.constexpr, F: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _weights_of(
+def weights_of(
     codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, HIGH: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
     """In the type of `scale`. In bf16, each instruction serves two values."""
@@ -117,7 +117,8 @@ def _weights_of(
         )
         weights = tl.inline_asm_elementwise(ASM, "=r,=r,r", [codes], tl.bfloat16, True, 4)
         if F.kind == "int4":
-            weights = (weights - (zero + 128).to(tl.bfloat16)) * scale
+            weights -= (zero.to(tl.uint16) | 0x4300).to(tl.bfloat16, bitcast=True)
+            weights *= scale
         else:
             weights = weights * tl.full((), 2.0**126, tl.bfloat16) * scale
     return weights
@@ -174,8 +175,8 @@ def load_tile(
     sources = codes + (expert * F.height + rows)[:, None] * F.width + columns
     packed = tl.load(sources, columns < F.width, other=0) if F.inputs % K else tl.load(sources)
     scale = _spread(scale_and_zero[0].to(DTYPE), K // 2)
-    zero = _spread(scale_and_zero[1].to(tl.float32), K // 2) if F.kind == "int4" else 0.0
-    return _weights_of(packed, scale, zero, False, F), _weights_of(packed, scale, zero, True, F)
+    zero = _spread(scale_and_zero[1], K // 2) if F.kind == "int4" else 0.0
+    return weights_of(packed, scale, zero, False, F), weights_of(packed, scale, zero, True, F)
 
 
 @triton.jit

@@ -1,10 +1,10 @@
 """Products with one matrix.
 
-One row is bound by reading the weights and by launches, so it gets fused products. More rows go to
-cuBLAS where that takes the format, and else to a kernel of ours.
+One row, a few with 4-bit weights, and many in FP8 have fused products. The rest go to cuBLAS where
+that takes the format, and else to the kernel here.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokentide.engine.cuda import elementwise, formats, matvec, overlap, tiles
+from tokentide.engine.cuda import elementwise, few_rows, formats, many_rows, matvec, overlap, tiles
 from tokentide.engine.cuda.elementwise import Unscaled, apply
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
@@ -20,6 +20,8 @@ from tokentide.engine.matrices import FP8
 
 # A product of few rows is cut along its inputs until it has about so many programs.
 _PROGRAMS = 1024
+# With more rows it is cut less, since each part writes a result for all of them.
+_ROWS_FOR_ALL_PROGRAMS = 32
 _MOST_SPLITS = 8
 # From here on, cuBLAS applies scales to rows and columns for less than another pass costs.
 _ROWS_SCALED_BY_CUBLAS = 512
@@ -62,6 +64,23 @@ def _multiply(
     tl.store(targets, total, (rows < num_rows)[:, None] & (outputs < F.height)[None, :])
 
 
+class _Fused(Protocol):
+    """A module whose kernel ends a product with its gate or its sum."""
+
+    def takes(self, x: Operand, matrix: DeviceMatrix) -> bool: ...
+
+    def multiply(
+        self, x: Operand, matrix: DeviceMatrix, bias: Tensor | None, *, gate: Gate | None = None
+    ) -> Tensor: ...
+
+    def add_to(
+        self, residual: Tensor, x: Operand, matrix: DeviceMatrix, bias: Tensor | None, gain: float
+    ) -> None: ...
+
+
+_FUSED: list[_Fused] = [matvec, few_rows, many_rows]
+
+
 class CudaLinear:
     def __init__(self, matrix: DeviceMatrix, bias: Tensor | None) -> None:
         self._matrix = matrix
@@ -71,8 +90,8 @@ class CudaLinear:
         self._one = torch.ones((), device=matrix.codes.device)
 
     def multiply(self, x: Operand) -> Tensor:
-        if len(x.values) == 1:
-            return matvec.multiply(x, self._matrix, self._bias)
+        if fused := self._fused(x):
+            return fused.multiply(x, self._matrix, self._bias)
         if (plain := self._plain(x)) is not None:
             return F.linear(apply(x), plain, self._bias)
         if self._in_fp8_cublas and len(x.values) >= _ROWS_SCALED_BY_CUBLAS:
@@ -83,22 +102,25 @@ class CudaLinear:
         return elementwise.finish(self._unscaled(x), x.values.dtype)
 
     def gated(self, x: Operand, gate: Gate) -> Operand:
-        if len(x.values) == 1:
-            return Operand(matvec.multiply(x, self._matrix, self._bias, gate=gate))
+        if fused := self._fused(x):
+            return Operand(fused.multiply(x, self._matrix, self._bias, gate=gate))
         if self._in_fp8_cublas:
             product = self._unscaled(x)
             return elementwise.UnscaledOperand(product.values[0], gate=gate, product=product)
         return Operand(self.multiply(x), gate=gate)
 
     def add_to(self, residual: Tensor, x: Operand, gain: float = 1.0) -> None:
-        if len(x.values) == 1:
-            matvec.add_to(residual, x, self._matrix, self._bias, gain)
+        if fused := self._fused(x):
+            fused.add_to(residual, x, self._matrix, self._bias, gain)
         elif (plain := self._plain(x)) is None:
             elementwise.add_finished(residual, self._unscaled(x), gain)
         elif self._bias is None:
             residual.addmm_(apply(x), plain.T, alpha=gain)
         else:
             residual.add_(F.linear(apply(x), plain, self._bias), alpha=gain)
+
+    def _fused(self, x: Operand) -> _Fused | None:
+        return next((each for each in _FUSED if each.takes(x, self._matrix)), None)
 
     def _plain(self, x: Operand) -> Tensor | None:
         """The matrix in 16 bits, if that is the fastest way for so many rows."""
@@ -127,7 +149,8 @@ class CudaLinear:
             triton.cdiv(form.height, tiling.outputs),
             triton.cdiv(form.inputs, tiling.depth),
         )
-        splits = min(_PROGRAMS // (columns * triton.cdiv(rows, tiling.rows)) or 1, _MOST_SPLITS)
+        programs = _PROGRAMS * _ROWS_FOR_ALL_PROGRAMS // max(rows, _ROWS_FOR_ALL_PROGRAMS)
+        splits = min(programs // (columns * triton.cdiv(rows, tiling.rows)) or 1, _MOST_SPLITS)
         steps_per_split = triton.cdiv(steps, splits)
         splits = triton.cdiv(steps, steps_per_split)
         dtype = torch.float32 if splits > 1 else x.values.dtype

@@ -15,7 +15,7 @@ from tokentide.engine.kernels import Gate, Operand
 _TILINGS = {
     "plain": [(4, 256, 3), (4, 256, 1)],
     "fp8": [(4, 256, 3), (4, 128, 3)],
-    "int4": [(8, 256, 0), (8, 32, 1)],
+    "int4": [(8, 256, 1), (8, 32, 1)],
     "mxfp4": [(8, 128, 0), (8, 128, 0)],
 }
 _TALL = 8192
@@ -26,6 +26,10 @@ class Choices(NamedTuple):
 
     experts: Tensor
     shares: Tensor
+
+
+def takes(x: Operand, matrix: DeviceMatrix) -> bool:
+    return len(x.values) == 1
 
 
 def multiply(

@@ -8,7 +8,7 @@ import triton.language as tl
 from tokentide.engine.cuda import formats, overlap
 from tokentide.engine.cuda.formats import Format
 
-MOST_ROWS_UNWIDENED = 96
+MOST_ROWS_UNWIDENED = 128
 """Beyond so many rows for a matrix, one that tensor cores cannot take is first widened whole."""
 
 

@@ -1,0 +1,130 @@
+"""An FP8 matrix times many rows on Hopper, with the scales and the gate or sum in one kernel.
+
+The product itself is as fast as cuBLAS's, whose result would need another pass for those.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tokentide.engine.cuda import elementwise, overlap
+from tokentide.engine.cuda.elementwise import join
+from tokentide.engine.cuda.formats import DeviceMatrix
+from tokentide.engine.kernels import Gate, Operand
+from tokentide.engine.matrices import FP8
+
+_SUPPORTED = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+_SIDE = 128
+"""A tile has so many rows, and so many outputs in each half of the matrix."""
+# Tiles go down so many rows before they go across, which keeps their inputs in the cache.
+_BAND = tl.constexpr(16)
+_LEAST_ROWS = 256
+# cuBLAS has tiles of many shapes, so it wins where ours would leave much of the GPU idle.
+_LEAST_BUSY = 0.85
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _multiply(
+    x: tl.tensor,
+    codes: tl.tensor,
+    out: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    num_rows: tl.tensor,
+    F: tl.constexpr,
+    GATE: tl.constexpr,
+    GAIN: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    """Each program takes many tiles. With a GAIN, the result is added to `out`."""
+    HALF: tl.constexpr = F.height // 2
+    ACROSS: tl.constexpr = HALF // SIDE
+    down, places = tl.cdiv(num_rows, SIDE), tl.arange(0, SIDE)
+    overlap.await_inputs()
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+        top, in_band = tile // (_BAND * ACROSS) * _BAND, tile % (_BAND * ACROSS)
+        depth = tl.minimum(down - top, _BAND)
+        row, column = (top + in_band % depth) * SIDE, in_band // depth * SIDE
+        total = tl.zeros((SIDE, 2 * SIDE), tl.float32)
+        for step in range((F.inputs + SIDE - 1) // SIDE):
+            weights = codes.load([0, column, step * SIDE]).reshape(2 * SIDE, SIDE)
+            total = tl.dot(x.load([row, step * SIDE]), weights.T, total)
+        scale = tl.load(row_scales + row + places, row + places < num_rows)[:, None]
+        first, second = (total * scale).reshape(SIDE, 2, SIDE).permute(0, 2, 1).split()
+        first = _finish(first, column_scales, bias, column + places)
+        second = _finish(second, column_scales, bias, HALF + column + places)
+        if GATE is not None:
+            _store(out, row, column, join(first, second, GATE), GAIN)
+        else:
+            _store(out, row, column, first, GAIN)
+            _store(out, row, HALF + column, second, GAIN)
+
+
+@triton.jit
+def _finish(values: tl.tensor, scales: tl.tensor, bias: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    values *= tl.load(scales + columns)[None, :]
+    return values if bias is None else values + tl.load(bias + columns)[None, :]
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, GAIN: tl.constexpr
+) -> None:
+    if GAIN is None:
+        out.store([row, column], values.to(out.dtype))
+    else:
+        out.atomic_add([row, column], (GAIN * values).to(out.dtype))
+
+
+def takes(x: Operand, matrix: DeviceMatrix) -> bool:
+    rows, form = len(x.values), matrix.format
+    if not (_SUPPORTED and matrix.fp8_inputs and form.groups == 1 and rows >= _LEAST_ROWS):
+        return False
+    across, rest = divmod(form.height, 2 * _SIDE)
+    rounds = -(-across * -(-rows // _SIDE) // elementwise.MULTIPROCESSORS)
+    return not rest and across * rows / _SIDE >= _LEAST_BUSY * rounds * elementwise.MULTIPROCESSORS
+
+
+def multiply(
+    x: Operand, matrix: DeviceMatrix, bias: Tensor | None, *, gate: Gate | None = None
+) -> Tensor:
+    out = x.values.new_empty(len(x.values), matrix.format.height // (2 if gate else 1))
+    _launch(x, matrix, bias, out, gate, None)
+    return out
+
+
+def add_to(
+    residual: Tensor, x: Operand, matrix: DeviceMatrix, bias: Tensor | None, gain: float
+) -> None:
+    _launch(x, matrix, bias, residual, None, gain)
+
+
+def _launch(
+    x: Operand,
+    matrix: DeviceMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    gate: Gate | None,
+    gain: float | None,
+) -> None:
+    values, row_scales = elementwise.prepare(x, matrix)
+    halves = matrix.codes.view(FP8).unflatten(0, (2, -1))
+    _multiply[(elementwise.MULTIPROCESSORS,)](
+        TensorDescriptor.from_tensor(values.view(FP8), [_SIDE, _SIDE]),
+        TensorDescriptor.from_tensor(halves, [2, _SIDE, _SIDE]),
+        TensorDescriptor.from_tensor(out, [_SIDE, _SIDE]),
+        row_scales,
+        matrix.tensors[1],
+        bias,
+        len(out),
+        matrix.format,
+        gate,
+        gain,
+        _SIDE,
+        num_warps=8,
+        num_stages=4,
+        launch_pdl=overlap.SUPPORTED,
+    )
