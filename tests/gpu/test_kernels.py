@@ -197,24 +197,31 @@ def test_widening(kernels, name):
     assert_close(kernels, wide.codes, widen(matrix))
 
 
-@pytest.mark.parametrize(("value_bytes", "length"), [(1, 32_000), (None, 56_500)])
-def test_attention_over_a_long_cache_is_close_to_float32(kernels, value_bytes, length):
+@pytest.mark.parametrize(
+    ("value_bytes", "first", "length"),
+    [(1, 8192, 32_000), (None, 8192, 56_500), (None, 100, 24_000)],
+)
+def test_attention_over_a_long_cache_is_close_to_float32(kernels, value_bytes, first, length):
     """Rounding keys and values to FP8 alone accounts for an error of about 3.8%."""
-    length, shape = length if kernels.device.type == "cuda" else 12, AttentionShape(4, 2, 128)
+    first, length = (first, length) if kernels.device.type == "cuda" else (3, 12)
+    shape = AttentionShape(4, 2, 128)
     scales = torch.tensor([[0.02, 0.05], [0.3, 0.01]], device=kernels.device)
     layer = AttentionLayer(0, shape, 0.1, cache_scales=scales if value_bytes else None)
     loader = scattered_cache(kernels, [shape], [], length, value_bytes)
     qkv = random(kernels, length, 8 * 128)
     queries, keys, values = qkv.float().view(length, 8, 128).transpose(0, 1).split([4, 2, 2])
     positions = np.arange(length, dtype=np.int32)
-    for start, end in (0, length - 1), (length - 1, length):
-        zeros, spans = 0 * positions[start:end], [] if start else [Span(0, end, 0, 0)]
+    for start, end in (0, first), (first, length - 1), (length - 1, length):
+        zeros = 0 * positions[start:end]
+        spans = [Span(0, end - start, 0, start)] if end - start > 1 else []
         batch = Batch(zeros, positions[start:end], zeros, 1 - len(spans), spans, zeros)
-        actual = loader.load(batch).attend(layer, qkv[start:end].clone())[-1:]
-        seen = queries[:, end - 1 : end], keys[:, :end], values[:, :end]
-        expected = F.scaled_dot_product_attention(*seen, scale=0.1, enable_gqa=True).reshape(1, -1)
-        print(f"error {(actual - expected).norm() / expected.norm():.4f}")
-        assert_close(kernels, actual, expected, 0.05 if value_bytes else None)
+        results = loader.load(batch).attend(layer, qkv[start:end].clone())
+        for last in {(start + end) // 2, end - 1}:
+            seen = queries[:, [last]], keys[:, : last + 1], values[:, : last + 1]
+            expected = F.scaled_dot_product_attention(*seen, scale=0.1, enable_gqa=True)
+            actual, expected = results[[last - start]], expected.reshape(1, -1)
+            print(f"error {(actual - expected).norm() / expected.norm():.4f}")
+            assert_close(kernels, actual, expected, 0.05 if value_bytes else None)
 
 
 def scattered_cache(kernels, attention, recurrent, longest, value_bytes=None):

@@ -230,6 +230,7 @@ def prefill(
     if G.window:
         boundary = _first_visible_tile(first_position, G)
     far_tiles = 0 if far_masses is None else tl.load(entry + 6) // G.tile_keys
+    boundary = tl.maximum(boundary, far_tiles)
     FIRST_PASS: tl.constexpr = 1 if G.window else 0
     for masked in tl.static_range(FIRST_PASS, 2):
         softmax = _attend_tiles(
@@ -247,7 +248,7 @@ def prefill(
     result = _average(softmax, cache_scales, kv_head, G)
     targets = (out + (rows * G.heads + heads) * G.dim)[:, None] + dims
     if far_masses is not None:
-        has_far = (tokens < num_tokens) & (far_tiles > 0)
+        has_far = tokens < tl.where(far_tiles > 0, num_tokens, 0)
         far_mass = tl.load(far_masses + rows * G.heads + heads, has_far, other=_NO_SCORE)
         share = tl.sigmoid(far_mass - (softmax[0] + tl.log2(softmax[1])) / _LOG2_E)[:, None]
         result += share * (tl.load(targets, inside & has_far[:, None], other=0) - result)

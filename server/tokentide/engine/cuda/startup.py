@@ -67,7 +67,8 @@ def rehearse(runner: Runner, sampler: Sampler, max_num_tokens: int) -> int:
 def _rehearse_far_keys(runner: Runner, max_num_tokens: int) -> None:
     """Planning their attention takes a second or so, which running streams should not wait for."""
     start = min(far_keys.LONGEST_REHEARSAL, runner.cache.max_seq_len - max_num_tokens)
-    if start >= FAR_STEP:
+    start -= start % FAR_STEP
+    if start > 0:
         zeros = np.zeros(max_num_tokens, np.int32)
         runner.forward(Batch(zeros, zeros, zeros, 0, [Span(0, len(zeros), 0, start)], zeros[:1]))
 

@@ -34,6 +34,8 @@ class FarRun(NamedTuple):
     num_rows: int
     slot: int
     num_keys: int
+    adjoins: bool
+    """The rows' own keys come right after those, and count as far too."""
 
 
 class Capacity(NamedTuple):
@@ -57,7 +59,8 @@ class Work:
         self.far_runs = _far_runs(batch, FAR_ROWS // item_tokens * item_tokens)
         for run in self.far_runs:
             offsets = self._prefills[:, 0] - run.first_row
-            self._prefills[(offsets >= 0) & (offsets < run.num_rows), 6] = run.num_keys
+            far_keys = run.num_keys + FAR_STEP * run.adjoins
+            self._prefills[(offsets >= 0) & (offsets < run.num_rows), 6] = far_keys
         self.size = Capacity(batch.num_rows, len(self._decodes), len(self._prefills))
 
     def pack(self, capacity: Capacity) -> Ints:
@@ -88,14 +91,14 @@ def _decode_items(batch: Batch, page: int) -> Ints:
 
 
 def _far_runs(batch: Batch, most_rows: int) -> list[FarRun]:
-    return [
-        FarRun(
-            row + at, min(most_rows, num_rows - at), slot, (position + at) // FAR_STEP * FAR_STEP
-        )
-        for row, num_rows, slot, position in batch.spans
-        for at in range(0, num_rows - FAR_ROWS * 3 // 4, most_rows)
-        if position + at >= FAR_STEP
-    ]
+    runs = []
+    for row, num_rows, slot, position in batch.spans:
+        for at in range(0, num_rows - FAR_ROWS * 3 // 4, most_rows):
+            steps, near = divmod(position + at, FAR_STEP)
+            if steps:
+                rows = min(most_rows, num_rows - at)
+                runs.append(FarRun(row + at, rows, slot, steps * FAR_STEP, adjoins=not near))
+    return runs
 
 
 def _prefill_items(batch: Batch, item_tokens: int) -> Ints:
