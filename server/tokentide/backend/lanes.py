@@ -1,14 +1,14 @@
 """Lets postprocessing work on several calls at once, and keeps each call's chunks in order.
 
 Receiving a chunk and sending its text are each a wait for Triton. In one thread the two add up;
-overlapped, twice as many chunks get through. More than two lanes add nothing.
+overlapped, over twice as many chunks get through. More than four lanes add nothing.
 """
 
 import queue
 import threading
 from collections.abc import Callable
 
-_LANES = 2
+_LANES = 4
 # A full lane stops the intake, and so the progress reports, and so the sender.
 _DEPTH = 8
 

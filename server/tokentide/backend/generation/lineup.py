@@ -29,9 +29,9 @@ _MOST_FRAME_CHUNKS = 512
 _MOST_LANE_CHUNKS = 32
 # With so many streams in line, postprocessing is asked to keep a way open to each, for its riders.
 _CROWD = 16
-_MOST_RIDERS = 7
+_MOST_RIDERS = 15
 # A rider cannot find out that its client has left.
-_MOST_RIDES_IN_A_ROW = 4
+_MOST_RIDES_IN_A_ROW = 11
 
 Turn = tuple[Call, ChunkMessage]
 

@@ -10,8 +10,8 @@ from collections import deque
 
 from tokentide.backend.wire.messages import ChunkMessage
 
-_WINDOW_CHUNKS = 24
-_CHUNKS_PER_REPORT = 8
+_WINDOW_CHUNKS = 48
+_CHUNKS_PER_REPORT = 16
 # A frame takes postprocessing time for each chunk in it, so those are bounded too.
 _WINDOW_FRAMED = 2048
 _FRAMED_PER_REPORT = 512
