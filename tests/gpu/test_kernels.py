@@ -148,25 +148,35 @@ def test_quantized_products(kernels, name):
             assert_close(kernels, actual, expected, limit and 2 * limit, rowwise=False)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_tilings_of_tall_4_bit_matrices(kernels, monkeypatch, rows):
+    from tokentide.engine.cuda import elementwise, few_rows, matvec
+
+    for module in (matvec, few_rows):
+        monkeypatch.setattr(module, "_TALL", 0)
+    matrix = random_matrix(kernels, "int4", 72, 1152)
+    x = Operand(random(kernels, rows, 1152), random_norm(kernels, 1152, 0.1))
+    expected = CPU.linear(on_cpu(matrix)).multiply(on_cpu(x))
+    first, up = expected.chunk(2, dim=1)
+    linear = kernels.linear(matrix)
+    assert_close(kernels, linear.multiply(x), expected)
+    assert_close(kernels, elementwise.apply(linear.gated(x, Gate())), F.silu(first) * up)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ["fp8", "fp8 static"])
 @pytest.mark.parametrize("biased", [False, True])
-def test_fused_fp8_products_of_many_rows_are_those_of_cublas(kernels, monkeypatch, name, biased):
-    from tokentide.engine.cuda import elementwise, many_rows
+def test_the_fused_fp8_gate_of_many_rows_is_that_of_cublas(kernels, monkeypatch, name, biased):
+    from tokentide.engine.cuda import elementwise, gated_fp8
 
     rows, outputs, inputs = 2300, 2304, 672
     bias = random(kernels, outputs) if biased else None
     linear = kernels.linear(random_matrix(kernels, name, outputs, inputs), bias)
-    x, before = Operand(random(kernels, rows, inputs)), random(kernels, rows + 1, outputs)
-    results = []
-    for least_busy in (2, 0):
-        monkeypatch.setattr(many_rows, "_LEAST_BUSY", least_busy)
-        residual = before.clone()
-        linear.add_to(residual[:rows], x, 0.5)
-        assert residual[rows].equal(before[rows])
-        results.append((linear.multiply(x), elementwise.apply(linear.gated(x, Gate())), residual))
-    for expected, actual in zip(*results, strict=True):
-        assert_close(kernels, actual, expected)
+    x, results = Operand(random(kernels, rows, inputs)), []
+    for least_busy in (0, 2):
+        monkeypatch.setattr(gated_fp8, "_LEAST_BUSY", least_busy)
+        results.append(elementwise.apply(linear.gated(x, Gate())))
+    assert_close(kernels, *results)
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "int4 reordered", "mxfp4"])

@@ -13,7 +13,8 @@ from tokentide.engine.cuda.elementwise import apply, join
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
 
-_MOST_ROWS = 16
+# With 16, a whole step was slower than in tiles, though each product alone was faster.
+_MOST_ROWS = 8
 # A program's outputs, its warps and how far ahead it loads: for a short matrix, and a tall one.
 _TILINGS = [(32, 8, 2), (32, 4, 1)]
 _TALL = 8192
@@ -168,7 +169,7 @@ def _launch(
         matrix.format,
         gate,
         gain,
-        8 if len(out) <= 8 else 16,
+        _MOST_ROWS,
         outputs,
         warps,
         ahead,

@@ -1,7 +1,7 @@
 """Products with one matrix.
 
-One row, a few with 4-bit weights, and many in FP8 have fused products. The rest go to cuBLAS where
-that takes the format, and else to the kernel here.
+One row, a few with 4-bit weights, and many through a gate in FP8 have fused products. The rest go
+to cuBLAS where that takes the format, and else to the kernel here.
 """
 
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokentide.engine.cuda import elementwise, few_rows, formats, many_rows, matvec, overlap, tiles
+from tokentide.engine.cuda import elementwise, few_rows, formats, gated_fp8, matvec, overlap, tiles
 from tokentide.engine.cuda.elementwise import Unscaled, apply
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
@@ -78,7 +78,7 @@ class _Fused(Protocol):
     ) -> None: ...
 
 
-_FUSED: list[_Fused] = [matvec, few_rows, many_rows]
+_FUSED: list[_Fused] = [matvec, few_rows]
 
 
 class CudaLinear:
@@ -104,6 +104,8 @@ class CudaLinear:
     def gated(self, x: Operand, gate: Gate) -> Operand:
         if fused := self._fused(x):
             return Operand(fused.multiply(x, self._matrix, self._bias, gate=gate))
+        if gated_fp8.takes(x, self._matrix):
+            return Operand(gated_fp8.gated(x, self._matrix, self._bias, gate))
         if self._in_fp8_cublas:
             product = self._unscaled(x)
             return elementwise.UnscaledOperand(product.values[0], gate=gate, product=product)

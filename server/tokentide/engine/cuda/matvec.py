@@ -10,13 +10,21 @@ from tokentide.engine.cuda.elementwise import apply
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
 
-# A program's rows, its most threads and how far ahead it loads: for a short matrix, and a tall one.
-# Swept on an H200.
+
+class _Tiling(NamedTuple):
+    rows: int
+    most_threads: int
+    ahead: int
+    most_registers: int | None = None
+    """Fewer let more programs run at once."""
+
+
+# For a short matrix, and a tall one. Swept on an H200.
 _TILINGS = {
-    "plain": [(4, 256, 3), (4, 256, 1)],
-    "fp8": [(4, 256, 3), (4, 128, 3)],
-    "int4": [(8, 256, 1), (8, 32, 1)],
-    "mxfp4": [(8, 128, 0), (8, 128, 0)],
+    "plain": [_Tiling(4, 256, 3), _Tiling(4, 256, 1)],
+    "fp8": [_Tiling(4, 256, 3), _Tiling(4, 128, 3)],
+    "int4": [_Tiling(8, 256, 1), _Tiling(16, 64, 0, most_registers=128)],
+    "mxfp4": [_Tiling(8, 128, 0), _Tiling(8, 128, 0)],
 }
 _TALL = 8192
 
@@ -73,7 +81,7 @@ def _launch(
 ) -> None:
     values, norm = (apply(x), None) if x.gate else (x.values, x.norm)
     form = matrix.format
-    rows, most_threads, ahead = _TILINGS[form.kind][form.height * len(out) >= _TALL]
+    rows, most_threads, ahead, most_registers = _TILINGS[form.kind][form.height * len(out) >= _TALL]
     runs = triton.next_power_of_2(triton.cdiv(form.width, matvec_kernel.RUN.value))
     threads = min(most_threads, runs)
     matvec_kernel.multiply[(triton.cdiv(form.height, rows), len(out))](
@@ -93,5 +101,6 @@ def _launch(
         threads,
         ahead,
         num_warps=max(1, threads // 32),
+        maxnreg=most_registers,
         launch_pdl=overlap.SUPPORTED,
     )

@@ -1,6 +1,6 @@
-"""An FP8 matrix times many rows on Hopper, with the scales and the gate or sum in one kernel.
+"""A gated FP8 matrix times many rows on Hopper, with the scales and the gate in one kernel.
 
-The product itself is as fast as cuBLAS's, whose result would need another pass for those.
+The product is a little slower than cuBLAS's, but it writes half as much for the next kernel.
 """
 
 import torch
@@ -36,10 +36,9 @@ def _multiply(
     num_rows: tl.tensor,
     F: tl.constexpr,
     GATE: tl.constexpr,
-    GAIN: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    """Each program takes many tiles. With a GAIN, the result is added to `out`."""
+    """Each program takes many tiles."""
     HALF: tl.constexpr = F.height // 2
     ACROSS: tl.constexpr = HALF // SIDE
     down, places = tl.cdiv(num_rows, SIDE), tl.arange(0, SIDE)
@@ -53,30 +52,16 @@ def _multiply(
             weights = codes.load([0, column, step * SIDE]).reshape(2 * SIDE, SIDE)
             total = tl.dot(x.load([row, step * SIDE]), weights.T, total)
         scale = tl.load(row_scales + row + places, row + places < num_rows)[:, None]
-        first, second = (total * scale).reshape(SIDE, 2, SIDE).permute(0, 2, 1).split()
+        first, up = (total * scale).reshape(SIDE, 2, SIDE).permute(0, 2, 1).split()
         first = _finish(first, column_scales, bias, column + places)
-        second = _finish(second, column_scales, bias, HALF + column + places)
-        if GATE is not None:
-            _store(out, row, column, join(first, second, GATE), GAIN)
-        else:
-            _store(out, row, column, first, GAIN)
-            _store(out, row, HALF + column, second, GAIN)
+        up = _finish(up, column_scales, bias, HALF + column + places)
+        out.store([row, column], join(first, up, GATE).to(out.dtype))
 
 
 @triton.jit
 def _finish(values: tl.tensor, scales: tl.tensor, bias: tl.tensor, columns: tl.tensor) -> tl.tensor:
     values *= tl.load(scales + columns)[None, :]
     return values if bias is None else values + tl.load(bias + columns)[None, :]
-
-
-@triton.jit
-def _store(
-    out: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, GAIN: tl.constexpr
-) -> None:
-    if GAIN is None:
-        out.store([row, column], values.to(out.dtype))
-    else:
-        out.atomic_add([row, column], (GAIN * values).to(out.dtype))
 
 
 def takes(x: Operand, matrix: DeviceMatrix) -> bool:
@@ -88,28 +73,8 @@ def takes(x: Operand, matrix: DeviceMatrix) -> bool:
     return not rest and across * rows / _SIDE >= _LEAST_BUSY * rounds * elementwise.MULTIPROCESSORS
 
 
-def multiply(
-    x: Operand, matrix: DeviceMatrix, bias: Tensor | None, *, gate: Gate | None = None
-) -> Tensor:
-    out = x.values.new_empty(len(x.values), matrix.format.height // (2 if gate else 1))
-    _launch(x, matrix, bias, out, gate, None)
-    return out
-
-
-def add_to(
-    residual: Tensor, x: Operand, matrix: DeviceMatrix, bias: Tensor | None, gain: float
-) -> None:
-    _launch(x, matrix, bias, residual, None, gain)
-
-
-def _launch(
-    x: Operand,
-    matrix: DeviceMatrix,
-    bias: Tensor | None,
-    out: Tensor,
-    gate: Gate | None,
-    gain: float | None,
-) -> None:
+def gated(x: Operand, matrix: DeviceMatrix, bias: Tensor | None, gate: Gate) -> Tensor:
+    out = x.values.new_empty(len(x.values), matrix.format.height // 2)
     values, row_scales = elementwise.prepare(x, matrix)
     halves = matrix.codes.view(FP8).unflatten(0, (2, -1))
     _multiply[(elementwise.MULTIPROCESSORS,)](
@@ -122,9 +87,9 @@ def _launch(
         len(out),
         matrix.format,
         gate,
-        gain,
         _SIDE,
         num_warps=8,
         num_stages=4,
         launch_pdl=overlap.SUPPORTED,
     )
+    return out
