@@ -17,7 +17,7 @@ from tokentide.engine.scheduling.layout import AttentionShape
 _TILE_VALUES = 8192
 _STAGES = 5
 _ROTATED_VALUES = 2048
-_MANY_ITEMS = 160
+_MANY_ITEMS = 160  # From here on, programs of one warp fill an H200.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Attention to the far keys of a very long prompt, by cuDNN.
 
 On Hopper it is 1.4 times as fast as our kernel. But it cannot read pages, and it plans anew for
-each shape. So it gets copies, in a few fixed sizes, and our kernel does the nearer keys.
+each shape. So it gets copies, in a few fixed sizes, and our kernel does any keys left over.
 """
 
 from collections.abc import Iterator
