@@ -8,16 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokentide.engine.cuda import formats, overlap
+from tokentide.engine.cuda import card, formats, overlap
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Norm, Operand
 from tokentide.engine.matrices import FP8_MAX
 
 _BLOCK = 2048
 _STAYING_BLOCK = 16384
-MULTIPROCESSORS = (
-    torch.cuda.get_device_properties().multi_processor_count if overlap.SUPPORTED else 0
-)
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
@@ -204,7 +201,7 @@ def _launch_apply(x: Operand, out_scales: Tensor | None, fixed_scale: float) -> 
     block = triton.next_power_of_2(width) if x.norm or out_scales is not None else _BLOCK
     # So wide a row fills a multiprocessor. Its program stays, and loads a row ahead.
     stays = overlap.SUPPORTED and block == _STAYING_BLOCK
-    _apply[(min(rows, MULTIPROCESSORS) if stays else rows, triton.cdiv(width, block))](
+    _apply[(min(rows, card.MULTIPROCESSORS) if stays else rows, triton.cdiv(width, block))](
         *(x.product if isinstance(x, UnscaledOperand) else Unscaled(x.values)),
         x.norm.weight if x.norm else None,
         out,

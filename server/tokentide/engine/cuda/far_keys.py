@@ -10,16 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokentide.engine.cuda import card
 from tokentide.engine.cuda.work import FAR_ROWS, FAR_STEP, FarRun
 from tokentide.engine.kernels import AttentionLayer
 from tokentide.engine.kv_cache import Pages
 
 _PIECES = (4 * FAR_STEP, FAR_STEP)
-_SUPPORTED = (
-    torch.cuda.is_available()
-    and torch.cuda.get_device_capability() == (9, 0)
-    and torch.backends.cudnn.is_available()
-)
+_SUPPORTED = card.IS_HOPPER and torch.backends.cudnn.is_available()
 LONGEST_REHEARSAL = sum(_PIECES)
 """A chunk that starts here meets every size of piece."""
 

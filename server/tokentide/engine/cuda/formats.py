@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokentide.engine.cuda import card
 from tokentide.engine.matrices import CHUNK, FP8_MAX, Matrix
 
-HAS_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+HAS_FP8 = card.CAPABILITY >= (8, 9)
 _HAS_FP8 = tl.constexpr(HAS_FP8)
 _FP8_MAX = tl.constexpr(FP8_MAX)
 

@@ -3,19 +3,17 @@
 The product is a little slower than cuBLAS's, but it writes half as much for the next kernel.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tokentide.engine.cuda import elementwise, overlap
+from tokentide.engine.cuda import card, elementwise, overlap
 from tokentide.engine.cuda.elementwise import join
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
 from tokentide.engine.matrices import FP8
 
-_SUPPORTED = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 _SIDE = 128
 """A tile has so many rows, and so many outputs in each half of the matrix."""
 # Tiles go down so many rows before they go across, which keeps their inputs in the cache.
@@ -66,18 +64,18 @@ def _finish(values: tl.tensor, scales: tl.tensor, bias: tl.tensor, columns: tl.t
 
 def takes(x: Operand, matrix: DeviceMatrix) -> bool:
     rows, form = len(x.values), matrix.format
-    if not (_SUPPORTED and matrix.fp8_inputs and form.groups == 1 and rows >= _LEAST_ROWS):
+    if not (card.IS_HOPPER and matrix.fp8_inputs and form.groups == 1 and rows >= _LEAST_ROWS):
         return False
     across, rest = divmod(form.height, 2 * _SIDE)
-    rounds = -(-across * -(-rows // _SIDE) // elementwise.MULTIPROCESSORS)
-    return not rest and across * rows / _SIDE >= _LEAST_BUSY * rounds * elementwise.MULTIPROCESSORS
+    rounds = -(-across * -(-rows // _SIDE) // card.MULTIPROCESSORS)
+    return not rest and across * rows / _SIDE >= _LEAST_BUSY * rounds * card.MULTIPROCESSORS
 
 
 def gated(x: Operand, matrix: DeviceMatrix, bias: Tensor | None, gate: Gate) -> Tensor:
     out = x.values.new_empty(len(x.values), matrix.format.height // 2)
     values, row_scales = elementwise.prepare(x, matrix)
     halves = matrix.codes.view(FP8).unflatten(0, (2, -1))
-    _multiply[(elementwise.MULTIPROCESSORS,)](
+    _multiply[(card.MULTIPROCESSORS,)](
         TensorDescriptor.from_tensor(values.view(FP8), [_SIDE, _SIDE]),
         TensorDescriptor.from_tensor(halves, [2, _SIDE, _SIDE]),
         TensorDescriptor.from_tensor(out, [_SIDE, _SIDE]),

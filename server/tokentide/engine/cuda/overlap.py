@@ -5,12 +5,13 @@ its weights while its input is still being made. A kernel launched with `launch_
 must call `await_inputs` before it writes anything, or reads what another kernel of the step wrote.
 """
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SUPPORTED = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+from tokentide.engine.cuda import card
+
+SUPPORTED = card.CAPABILITY >= (9, 0)
 _SUPPORTED = tl.constexpr(SUPPORTED)
 
 
