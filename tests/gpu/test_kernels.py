@@ -136,7 +136,7 @@ def test_quantized_products(kernels, name):
     biases = [random(kernels, size) for size in (2 * inner, hidden)]
     ours = [kernels.linear(*pair) for pair in zip(matrices, biases, strict=True)]
     theirs = [CPU.linear(*map(on_cpu, pair)) for pair in zip(matrices, biases, strict=True)]
-    for rows in (1, 5, 13, 40, 128, 600) if on_gpu else (1, 2, 17):
+    for rows in (1, 5, 13, 40, 128, 600) if on_gpu else (1, 2, 9, 17):
         x = Operand(random(kernels, rows, hidden), random_norm(kernels, hidden, 0.1))
         results = []
         for (gate_up, down), operand in (theirs, on_cpu(x)), (ours, x):
