@@ -28,13 +28,17 @@ from tokentide.errors import SetupError, TokentideError
 # The perf-analyzer package needs glibc 2.38. This older wheel's program runs wherever Triton does.
 _FALLBACK_WHEEL = "tritonclient==2.51.0"
 _FALLBACK_LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
+# Until release 24.11, it exports stale memory for each output that a response omits, and stops
+# writing at the first NaN. Malloc's masked pointers read as NaN in about 3% of runs, so these
+# settings turn off the lists that hold them, and overwrite what is freed.
+_FALLBACK_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.perturb=1"
 
 
 def find_program() -> Path:
     """The one on PATH, or else one that is installed into this environment on first use."""
     if found := shutil.which("perf_analyzer"):
         return Path(found)
-    folder = Path(sys.prefix, "share", "perf-analyzer")
+    folder = Path(sys.prefix, "share", "perf-analyzer-24.10")
     launcher = folder / "perf_analyzer"
     if not launcher.exists():
         _install(folder, launcher)
@@ -54,7 +58,8 @@ def _install(folder: Path, launcher: Path) -> None:
     for name, pattern in _FALLBACK_LIBRARIES.items():
         shutil.copy(next(Path(str(bundled)).glob(pattern)), folder / "lib" / name)
     lib = shlex.quote(str(folder / "lib"))
-    launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={lib} exec {lib}/perf_analyzer "$@"\n')
+    variables = f"LD_LIBRARY_PATH={lib} GLIBC_TUNABLES={_FALLBACK_MALLOC}"
+    launcher.write_text(f'#!/bin/sh\n{variables} exec {lib}/perf_analyzer "$@"\n')
     launcher.chmod(0o755)
 
 
@@ -90,14 +95,24 @@ class PerfAnalyzer:
         except subprocess.TimeoutExpired:
             raise SetupError(f"perf_analyzer did not end within {plan.timeout_s:g} s") from None
         (self._out / "perf_analyzer.log").write_text(done.stdout + done.stderr)
-        # On a very busy machine it can exit with 0, and leave its export empty.
-        if done.returncode or not export.exists() or not export.stat().st_size:
-            raise SetupError(f"perf_analyzer failed: {' '.join(done.stderr.split())}")
-        [experiment] = json.loads(export.read_bytes())["experiments"]
-        return Run([_record(request) for request in experiment["requests"]])
+        if done.returncode or not export.exists():
+            reason = " ".join(done.stderr.split()) or f"exit status {done.returncode}"
+            raise SetupError(f"perf_analyzer failed: {reason}")
+        return read_export(export)
 
     def close(self) -> None:
         pass
+
+
+def read_export(export: Path) -> Run:
+    try:
+        [experiment] = json.loads(export.read_bytes())["experiments"]
+    except json.JSONDecodeError:
+        raise SetupError(
+            f"perf_analyzer left {export} unfinished, as releases before 24.11 sometimes do; "
+            "run it again, or put a newer one on PATH"
+        ) from None
+    return Run([_record(request) for request in experiment["requests"]])
 
 
 def _record(request: dict[str, Any]) -> Record:
@@ -108,7 +123,9 @@ def _record(request: dict[str, Any]) -> Record:
             record.chunks_s.append(time_s)
             record.output_tokens += tokens
         record.input_tokens = outputs.get("num_input_tokens") or record.input_tokens
-        record.finish_reason = outputs.get("finish_reason") or record.finish_reason
+        if finish_reason := outputs.get("finish_reason"):
+            record.finish_reason = finish_reason
+            break  # An empty final response may follow, whose counts are stale memory.
     record.end()
     record.ended_s = max(times_s, default=record.sent_s)
     return record

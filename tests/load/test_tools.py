@@ -9,16 +9,18 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.perf_analyzer import read_export
 from tests.support.server import clean_env, free_ports
+from tokentide.errors import SetupError
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 USERS = ("ShortChat", "LongPrompt", "SharedPrefix", "EarlyLeaver", "Gateway")
 
 
-def script(name, *arguments):
+def script(name, *arguments, prefix=()):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.run(
-        [SCRIPTS / name, *map(str, arguments)],
+        [*prefix, SCRIPTS / name, *map(str, arguments)],
         env=clean_env({"VIRTUAL_ENV": sys.prefix, "PATH": path}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -73,14 +75,39 @@ def test_the_locustfile_needs_only_the_client_package():
     )
 
 
-def test_perf_analyzer_streams_and_is_counted_in_tokens(server, tmp_path):
+# At fixed addresses, the pointers that an old perf_analyzer exports always read as NaN.
+@pytest.mark.parametrize("prefix", [(), ("setarch", "-R")], ids=["as usual", "at fixed addresses"])
+def test_perf_analyzer_streams_and_is_counted_in_tokens(server, tmp_path, prefix):
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("this system does not allow fixed addresses")
+    places = ("--url", server.grpc_url, "--out", tmp_path)
     lengths = ("--input-tokens", 20, "--output-tokens", 12)
     load = ("--concurrency", 3, "--requests", 9)
-    done = script("perf-analyzer", "--url", server.grpc_url, "--out", tmp_path, *lengths, *load)
+    done = script("perf-analyzer", *places, *lengths, *load, prefix=prefix)
     assert done.returncode == 0, done.stderr
     [result] = json.loads((tmp_path / "results.json").read_text())["measurements"]
     assert (result["completed"], result["input_tokens"], result["output_tokens"]) == (9, 180, 108)
     assert 0 < result["first_token_ms"]["p50"] <= result["request_ms"]["p50"]
+
+
+def test_stale_counts_in_an_empty_final_response_are_not_tokens(tmp_path):
+    outputs = [
+        {"num_input_tokens": 20, "num_output_tokens": 1, "finish_reason": ""},
+        {"num_input_tokens": 20, "num_output_tokens": 2, "finish_reason": "length"},
+        {"num_input_tokens": 1495944849, "num_output_tokens": 1495951202, "finish_reason": ""},
+    ]
+    request = {"timestamp": 0, "response_timestamps": [1, 2, 3], "response_outputs": outputs}
+    export = tmp_path / "export.json"
+    export.write_text(json.dumps({"experiments": [{"requests": [request]}]}))
+    [record] = read_export(export).records
+    assert (record.input_tokens, record.output_tokens, len(record.chunks_s)) == (20, 3, 2)
+
+
+@pytest.mark.parametrize("written", ["", '{"experiments":[{"requests":[{"end_log_prob":'])
+def test_an_unfinished_export_is_named_with_its_cause(tmp_path, written):
+    (tmp_path / "export.json").write_text(written)
+    with pytest.raises(SetupError, match=r"export\.json unfinished, as releases before 24\.11"):
+        read_export(tmp_path / "export.json")
 
 
 def test_perf_analyzer_reports_refused_requests(server, tmp_path):
