@@ -120,6 +120,10 @@ def checkpoint(tmp_path):
         ({"num_hidden_layers": 0}, "num_hidden_layers in the config .* above 0, got 0"),
         ({"rope_parameters": {"rope_theta": None}}, "rope_theta in the config .* a number"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor in the config .* above 0"),
+        (
+            {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 2},
+            "layer_types in the config .* at least one full_attention",
+        ),
         ({"model_type": "mistral", "sliding_window": -1}, "sliding_window in the config .* got -1"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, r"number of experts \(8\), got 9"),
     ],

@@ -76,6 +76,10 @@ def test_quantized_weights_stay_small_only_on_a_gpu(quantization, bits, tmp_path
     [
         ("bert", "cannot continue a text"),
         ("xlnet", "cannot continue a text"),
+        ("xlm", "cannot continue a text"),
+        ("big_bird", "cannot continue a text"),
+        ("roformer", "cannot continue a text"),
+        ("cpmant", "see those after them"),
         ("t5", "encoder-decoder"),
         ("vit", "cannot run"),
     ],

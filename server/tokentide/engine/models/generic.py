@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel
 
 from tokentide.engine.kernels import Kernels
 from tokentide.engine.models.paged import PagedModel
@@ -21,6 +21,11 @@ _log = logging.getLogger(__name__)
 
 # Any other kind keeps a state, or picks among its keys in a way that a short text would not show.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# transformers lists these among the decoders, but they fail the comparison at the start.
+_NO_DECODERS = {
+    "cpmant": "its prompt's tokens see those after them",
+    "prophetnet": "its head reads streams of its own beside the hidden states",
+}
 
 
 def load_generic(folder: Path, config: Any, settings: Settings, kernels: Kernels) -> Model:
@@ -49,14 +54,15 @@ def load_generic(folder: Path, config: Any, settings: Settings, kernels: Kernels
 
 
 def _check_causal(module: Any) -> None:
+    if reason := _NO_DECODERS.get(module.config.model_type):
+        raise ValueError(reason)
     causal = [part.is_causal for part in module.modules() if hasattr(part, "is_causal")]
-    # XLM and XLNet say so only in their configs.
+    # Older models say so only in their configs, each in its own way.
     stated = vars(module.config)
-    if (
-        (causal and not any(causal))
-        or stated.get("causal") is False
-        or stated.get("attn_type") == "bi"
-    ):
+    is_encoder = type(module.config) in MODEL_FOR_MASKED_LM_MAPPING and not (
+        stated.get("is_decoder") or stated.get("causal")
+    )
+    if (causal and not any(causal)) or is_encoder or stated.get("attn_type") == "bi":
         raise ValueError("its tokens see those after them, so it cannot continue a text")
 
 

@@ -23,6 +23,8 @@ def check_limits(config: Any, model: str) -> None:
             raise refusal(name, "above 0")
     if (values.get("sliding_window") or 0) < 0:
         raise refusal("sliding_window", "above 0, or null")
+    if set(values.get("layer_types") or ()) == {"linear_attention"}:
+        raise refusal("layer_types", "a list with at least one full_attention")
     experts = values.get("num_local_experts") or values.get("num_experts")
     for name in ("num_experts_per_tok", "top_k_experts"):
         if experts and (values.get(name) or 0) > experts:
