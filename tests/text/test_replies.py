@@ -73,6 +73,36 @@ def test_calls(family, text, calls):
 
 
 @pytest.mark.parametrize(
+    "dropped", [["</parameter>\n"], ["</function>\n"], ["</parameter>\n", "</function>\n"]]
+)
+@pytest.mark.parametrize("values", [{"s": "a\n<b>\n", "n": 1}, {"n": 1, "s": "la " * 200}])
+def test_a_call_is_read_although_its_end_tags_were_dropped(dropped, values):
+    text = xml(**values)
+    for tag in dropped:
+        text = text.replace(tag, "")
+    assert parsed(expect("Qwen XML"), f"{text}\n{text}\n") == ("", "", [values, values])
+
+
+@pytest.mark.parametrize(
+    "line", ["<parameter=s>", "<parameter=n>", "<parameter=other>", "</tool_call>\n<tool_call>"]
+)
+def test_a_value_may_quote_the_tags_that_would_end_an_unclosed_one(line):
+    values = {"n": 1, "s": f"Write:\n{line}\nand so on"}
+    assert parsed(expect("Qwen XML"), xml(**values)) == ("", "", [values])
+
+
+def test_a_reply_that_was_cut_inside_a_call_is_not_mended():
+    whole = xml(s="abc", n=1)
+    for size in range(whole.index("</function>") + len("</function>")):
+        assert parsed(expect("Qwen XML"), whole[:size]) == ("", whole[:size], [])
+
+
+@pytest.mark.parametrize("braces", ["}", "}\n", "}}}", "}} }\n}\n"])
+def test_a_call_is_read_although_its_last_braces_were_miscounted(braces):
+    assert parsed(expect("Hermes"), HERMES.replace("}}", braces) * 2) == ("", "", ONE * 2)
+
+
+@pytest.mark.parametrize(
     ("family", "thought", "text", "expected"),
     [
         ("Hermes", "", f"<think>Perhaps {HERMES}? No.</think>No need.", (f"Perhaps {HERMES}? No.", "No need.", [])),
@@ -132,7 +162,8 @@ def test_cuts_change_nothing_and_what_is_no_call_stays_text(text, numbers):
 @pytest.mark.parametrize(
     ("start", "unit"),
     [("", " "), ("", "<tool_call>"), ("", "<tool_call>{"), ("<think>", "</thin "), (HERMES, "\n"),
-     (HERMES[:-14], "["), (HERMES[:-14], "1"), ("<tool_call><function=ring><parameter=n>", "[1,")],
+     (HERMES[:-14], "["), (HERMES[:-14], "1"), ("<tool_call><function=ring><parameter=n>", "[1,"),
+     ("<tool_call><function=ring><parameter=s>", "\n</tool_call> ")],
 )  # fmt: skip
 def test_work_is_linear_in_the_reply(start, unit):
     """Counts the characters that the reader holds at each step, which it might read again."""

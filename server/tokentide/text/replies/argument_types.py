@@ -29,9 +29,7 @@ _TYPE_BY_FIRST_CHARACTER = {
 
 def types_of(parameters: Mapping[str, Any], key: str) -> set[str]:
     """The JSON types that a parameter may have, with integers as numbers. Empty if unknown."""
-    owners = _alternatives([parameters], parameters)
-    listed = [it["properties"] for it in owners if isinstance(it.get("properties"), dict)]
-    own = [it[key] for it in listed if key in it] or [parameters.get("additionalProperties")]
+    own = _schemas_of(parameters, key) or [parameters.get("additionalProperties")]
     types: set[str] = set()
     for node in _alternatives(own, parameters):
         options = [it for word in _UNIONS for it in _first(node.get(word))]
@@ -44,6 +42,10 @@ def types_of(parameters: Mapping[str, Any], key: str) -> set[str]:
     return {"number" if name == "integer" else name for name in types}
 
 
+def is_listed(parameters: Mapping[str, Any], key: str) -> bool:
+    return bool(_schemas_of(parameters, key))
+
+
 def typed(text: str, types: set[str]) -> str:
     """Bare text as JSON: a value of one of the types if it spells one, and otherwise a string."""
     if value := as_json(text):
@@ -51,6 +53,12 @@ def typed(text: str, types: set[str]) -> str:
         if found != "string" and (not types or found in types):
             return value
     return f'"{escaped(text)}"'
+
+
+def _schemas_of(parameters: Mapping[str, Any], key: str) -> list[Any]:
+    owners = _alternatives([parameters], parameters)
+    listed = [it["properties"] for it in owners if isinstance(it.get("properties"), dict)]
+    return [it[key] for it in listed if key in it]
 
 
 def _is_untyped(option: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokentide.text.replies.argument_types import typed, types_of
+from tokentide.text.replies.argument_types import is_listed, typed, types_of
 from tokentide.text.replies.formats import CallFormat, Tags
 from tokentide.text.replies.literals import Literals, as_json, escaped
 from tokentide.text.replies.scanner import (
@@ -48,12 +48,15 @@ class CallParser:
             return self._envelope()
         return self._members("}", ":") if arguments == "object" else self._members(")", "=")
 
-    def _types(self, key: str) -> set[str]:
-        return types_of(self._functions[self.name], key) if self.name else set()
+    @property
+    def _parameters(self) -> Mapping[str, Any]:
+        return self._functions[self.name] if self.name else {}
 
     def _envelope(self) -> Step[None]:
         literals, count, has_arguments = self._literals, 0, False
-        while (yield from literals.has_item("}", count)):
+        while not (has_arguments and (yield from self._at_closing())) and (
+            yield from literals.has_item("}", count)
+        ):
             key = yield from literals.key(":")
             count += 1
             if key == "name" and self.name is None:
@@ -72,6 +75,11 @@ class CallParser:
             raise MismatchError
         if not has_arguments:
             self._out("{}")
+
+    def _at_closing(self) -> Step[bool]:
+        """Small models forget the envelope's own brace."""
+        closing = self._form.closing[-1:]
+        return bool(closing and (yield from self._scanner.look(pattern_of(SPACING, *closing))))
 
     def _enveloped_arguments(self) -> Step[None]:
         if (yield from self._scanner.spaces()) == "{":
@@ -95,7 +103,7 @@ class CallParser:
             # Small models often quote a number.
             if (
                 is_string
-                and (types := self._types(_string_in(f'"{key}"')))
+                and (types := types_of(self._parameters, _string_in(f'"{key}"')))
                 and "string" not in types
             ):
                 out(typed(_string_in((yield from literals.whole_value())), types))
@@ -107,10 +115,11 @@ class CallParser:
         scanner, out, count = self._scanner, self._out, 0
         empty = pattern_of(SPACING, tags.value_end)
         null = pattern_of(SPACING, _NULL, tags.value_end)
+        given: set[str] = set()
         out("{")
         while found := (yield from scanner.match(tags.key)):
-            key = found["key"].strip()
-            types = self._types(key)
+            given.add(key := found["key"].strip())
+            types = types_of(self._parameters, key)
             if found.groupdict().get("is_text") == "true" and (not types or "string" in types):
                 types = {"string"}
             # Where no text is allowed, an empty tag is how a model leaves a value out.
@@ -123,27 +132,41 @@ class CallParser:
                 out("null")
             elif types - {"null"} == {"string"}:
                 out('"')
-                yield from self._bare_text(tags, lambda text: out(escaped(text)))
+                yield from self._bare_text(tags, given, lambda text: out(escaped(text)))
                 out('"')
             else:
                 parts: list[str] = []
-                yield from self._bare_text(tags, parts.append)
+                yield from self._bare_text(tags, given, parts.append)
                 out(typed("".join(parts), types))
-        yield from scanner.expect(pattern_of(SPACING, tags.end))
+        is_closed = yield from scanner.match(pattern_of(SPACING, tags.end))
+        if not (is_closed or (yield from self._at_sure_end(tags))):
+            raise MismatchError
         out("}")
 
-    def _bare_text(self, tags: Tags, out: Sink) -> Step[None]:
-        scanner, ends = self._scanner, [tags.value_end]
+    def _bare_text(self, tags: Tags, given: set[str], out: Sink) -> Step[None]:
+        scanner, stops, value_end = self._scanner, [tags.value_end], pattern_of(tags.value_end)
         if tags.padded:
-            ends.insert(0, f"\n{tags.value_end}")
+            stops.append("\n<")
+            value_end = pattern_of(Regex(f"\n?+{value_end.compiled.pattern}"))
             yield from scanner.match(pattern_of("\n"))
-        while end := (yield from scanner.until(any_of(*ends), out)):
-            scanner.take(len(end))
-            for following in (tags.key, pattern_of(SPACING, tags.end)):
-                if (yield from scanner.look(following)):
-                    return
-            out(end)  # Values have no escapes, and this one is XML with the same tag.
+        while (yield from scanner.until(any_of(*stops), out)):
+            end = yield from scanner.match(value_end)
+            if (yield from self._value_ends(tags, given, is_closed=bool(end))):
+                return
+            out(end[0] if end else scanner.take(1))  # Values have no escapes, and this one is XML.
         raise MismatchError
+
+    def _value_ends(self, tags: Tags, given: set[str], *, is_closed: bool) -> Step[bool]:
+        """Without its end tag, only before a parameter that the call still lacks, or its end."""
+        if found := (yield from self._scanner.look(tags.key)):
+            key = found["key"].strip()
+            return is_closed or (key not in given and is_listed(self._parameters, key))
+        if is_closed and (yield from self._scanner.look(pattern_of(SPACING, tags.end))):
+            return True
+        return (yield from self._at_sure_end(tags))
+
+    def _at_sure_end(self, tags: Tags) -> Step[bool]:
+        return bool(tags.sure_end and (yield from self._scanner.look(tags.sure_end)))
 
 
 def _string_in(value: str) -> str:

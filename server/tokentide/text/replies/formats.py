@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tokentide.text.replies.scanner import SPACING, Pattern, Regex
+from tokentide.text.replies.scanner import END, SPACING, Pattern, Regex
 
 _NAME = Regex(r"(?P<name>[\w.-]{1,128}+)")
 _KEY = Regex(r'(?P<key>[^<>"\n]{1,256}+)')
@@ -43,6 +43,8 @@ class Tags:
     end: str
     padded: bool = False
     """Whether a value has a line break on either side."""
+    sure_end: Pattern | None = None
+    """Where models drop end tags: what ends a call even so. No value is likely to hold it."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,9 @@ def _inkling(opening: str) -> CallFormat:
     return CallFormat("Inkling", (opening,), head, "envelope", closing=("<|end_message|>",))
 
 
-HERMES = _json_list("Hermes", ("<tool_call>",), "</tool_call>")
+# Small models close a brace too many.
+_SPARE_BRACES = Regex(r"(?:\}\s{0,8}+){1,4}+(?P<next></tool_call>)")
+HERMES = replace(_json_list("Hermes", ("<tool_call>",), "</tool_call>"), tail=(_SPARE_BRACES,))
 LLAMA = CallFormat(
     "Llama", (_optional("<|python_tag|>"),), ("{",), "envelope", separator=(_optional(";"),)
 )
@@ -185,11 +189,18 @@ BESIDE_A_SCHEMA = CallFormat(
 )
 """Only the guide's own form, since the answer is JSON too, and may have a `name`."""
 
+_QWEN_NEXT = Regex(f"(?:{Pattern('<tool_call>', '<function=').compiled.pattern}|{END})")
 _QWEN_XML = CallFormat(
     "Qwen XML",
     ("<tool_call>",),
     ("<function=", _NAME, ">"),
-    Tags(Pattern(SPACING, "<parameter=", _KEY, ">"), "</parameter>", "</function>", padded=True),
+    Tags(
+        Pattern(SPACING, "<parameter=", _KEY, ">"),
+        "</parameter>",
+        "</function>",
+        padded=True,
+        sure_end=Pattern(SPACING, _optional("</function>"), "</tool_call>", _QWEN_NEXT),
+    ),
     closing=("</tool_call>",),
 )
 # What no template writes, but models do: Qwen3-Coder often leaves out `<tool_call>`.

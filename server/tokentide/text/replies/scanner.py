@@ -42,6 +42,8 @@ class Pattern:
 
 SPACING = Regex("")
 """Begins a pattern that may follow spacing."""
+END = Regex(r"(?P<end>\Z)")
+"""The end of the whole text, and not just of what has come."""
 _SPACES = regex.compile(r"\s*")
 
 
@@ -95,7 +97,7 @@ class Scanner:
     def look(self, pattern: Pattern) -> Step[regex.Match[str] | None]:
         while True:
             found = pattern.compiled.match(self._text, self._at, partial=not self._ended)
-            if not (found and found.partial):
+            if not found or self._ended or not (found.partial or found.lastgroup == "end"):
                 return found
             yield
 
