@@ -30,6 +30,10 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+# A stream is silent while a call is held or its sequence paused. Many proxies close it after 60 s.
+_KEEP_ALIVE_S = 10.0
+# Blank lines, since simple readers take any other line for data, a comment too.
+_KEEP_ALIVE = b"\n\n"
 
 Failure = Callable[[ApiError], bytes]
 """Ends a stream that an error cuts short, where that takes more than the error's body."""
@@ -125,7 +129,7 @@ class _Writer:
         self.dialect = dialect_of(scope["path"])
         self._send, self._send_body = send, scope.get(BODY_SEND_KEY, send)
         self._connection: Connection | None = scope.get("state", {}).get(STATE_KEY)
-        self._started = self._streaming = self._ended = False
+        self._started = self._streaming = self._ended = self._silent = False
         self._failure: Failure | None = None
 
     async def json(self, status: int, content: object, headers: Mapping[str, str]) -> None:
@@ -147,6 +151,12 @@ class _Writer:
                 await self._write(data, more=True)
         await self._write(b"", more=False)
 
+    async def keep_alive(self) -> None:
+        """Writes to an open stream, if nothing was written since the last call."""
+        if self._silent and self._streaming and not self._ended:
+            await self._write(_KEEP_ALIVE, more=True)
+        self._silent = True
+
     async def error(self, error: ApiError) -> None:
         current_record().cause = error.fault.name.lower()
         status, content = self.dialect.render(error)
@@ -166,7 +176,7 @@ class _Writer:
 
     async def _write(self, data: bytes, *, more: bool) -> None:
         await self._send_body({"type": "http.response.body", "body": data, "more_body": more})
-        self._ended = not more
+        self._ended, self._silent = not more, False
         if self._connection:
             self._connection.note_written(len(data))
 
@@ -197,7 +207,8 @@ class Endpoint:
         self._open.add(work)
         try:
             with self._uploads.serving(size):
-                await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+                while not await _any_ends(work, hang_up, within_s=_KEEP_ALIVE_S):
+                    await writer.keep_alive()
         finally:
             self._open.remove(work)
             hang_up.cancel()
@@ -231,6 +242,11 @@ class Endpoint:
 
 async def send_error(scope: Scope, send: Send, error: ApiError) -> None:
     await _Writer(scope, send).error(error)
+
+
+async def _any_ends(*tasks: asyncio.Task[None], within_s: float) -> bool:
+    done, _ = await asyncio.wait(tasks, timeout=within_s, return_when=asyncio.FIRST_COMPLETED)
+    return bool(done)
 
 
 async def _hang_up(receive: Receive) -> None:
