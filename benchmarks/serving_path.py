@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 
 from benchmarks import common
@@ -60,6 +61,11 @@ class Deployment:
     def cpu_s(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
 
+    def postprocessing_steps(self) -> int:
+        url = f"{self.server.http_url}/v2/models/postprocessing/stats"
+        [stats] = httpx.get(url, trust_env=False).json()["model_stats"]
+        return int(stats["execution_count"])
+
     def peak_mb(self) -> float:
         peaks = (
             line.split()[1]
@@ -86,8 +92,10 @@ def deployed(
                 stack.close()
 
 
-def run(target: Target, streams: int, requests: int, prompt: int, reply: int) -> Measurement:
-    workload = Workload(input_tokens=prompt, output_tokens=reply, text=True)
+def run(
+    target: Target, streams: int, requests: int, prompt: int, reply: int, *, text: bool = True
+) -> Measurement:
+    workload = Workload(input_tokens=prompt, output_tokens=reply, text=text)
     load = Load(concurrency=streams, requests=requests)
     result = measure(target, workload, load, np.random.default_rng(0))
     if result.failed:
@@ -110,6 +118,18 @@ def plain(settings: Settings) -> Iterator[Figure]:
     yield Figure("the same, a request for each stream: tokens/s", result.tokens_per_s, least=17_280)
     yield Figure("  p99 gap between chunks, ms", result.chunk_gap_ms.p99, most=200)
     yield Figure("  chunks/s", result.chunks_per_s)
+
+
+def waves(settings: Settings) -> Iterator[Figure]:
+    """The pace of Llama-3.1-8B on an H200, whose prefill steps leave the path nothing to carry."""
+    script = {"steps_per_s": 103, "prompt_tokens_per_s": 45_000}
+    with deployed(settings, 256, PlainWire, **script) as deployment:
+        result = run(deployment.target, 256, 768, 128, 128, text=False)
+        steps = deployment.postprocessing_steps()
+    yield Figure("256 requests at a time, 128 in and out: tokens/s", result.tokens_per_s)
+    yield Figure("  chunks/s", result.chunks_per_s)
+    share = 100 * steps / (result.chunks_per_s * result.wall_s)
+    yield Figure("  steps of postprocessing for 100 chunks", share)
 
 
 def burst(settings: Settings) -> Iterator[Figure]:
@@ -168,7 +188,7 @@ def footprint(settings: Settings) -> Iterator[Figure]:
 
 
 PARTS: dict[str, Callable[[Settings], Iterator[Figure]]] = {
-    part.__name__: part for part in (rate, plain, burst, latency, growth, footprint)
+    part.__name__: part for part in (rate, plain, waves, burst, latency, growth, footprint)
 }
 
 

@@ -21,6 +21,7 @@ from tokentide.results import Health, RequestMetrics, Response, Stats
 FAILING_ID = 3
 BLOCKS = 10_000
 _TOKENS_PER_BLOCK = 16
+_STEP_PROMPT_TOKENS = 8192
 _FEATURES = frozenset(
     {Feature.SEED, Feature.MIN_TOKENS, Feature.SEQUENCES, Feature.LOGPROBS, Feature.TOP_LOGPROBS}
     | {Feature.TENANT, Feature.CACHE_SALT, Feature.PRIORITY}
@@ -37,9 +38,19 @@ class _Running:
 
 
 class ScriptedExecutor:
-    """Runs the first `batch_size` requests, a token each step; each holds one KV block."""
+    """Runs the first `batch_size` requests, a token each step; each holds one KV block.
 
-    def __init__(self, steps_per_s=500, batch_size=BLOCKS, max_seq_len=1 << 17, vocab_size=1 << 18):
+    With `prompt_tokens_per_s`, a step takes only so many new prompts, and lasts longer for them.
+    """
+
+    def __init__(
+        self,
+        steps_per_s=500,
+        batch_size=BLOCKS,
+        max_seq_len=1 << 17,
+        vocab_size=1 << 18,
+        prompt_tokens_per_s=None,
+    ):
         self.info = ExecutorInfo(
             name="scripted executor",
             vocab_size=vocab_size,
@@ -54,6 +65,7 @@ class ScriptedExecutor:
         self.state = Health("ready")
         self._step_s = 1 / steps_per_s
         self._batch_size = batch_size
+        self._prompt_tokens_per_s = prompt_tokens_per_s
         self._ids = itertools.count(1)
         self._open = {}
         self._responses = ResponseQueue()
@@ -117,16 +129,32 @@ class ScriptedExecutor:
                     self._changed.wait_for(lambda: self._open or self.state.state == "dead")
                     due = time.monotonic()
             self.stepping.wait()
+            size = self._batch_size
+            if self._prompt_tokens_per_s:
+                size, prefill_s = self._take_prompts()
+                time.sleep(prefill_s)
+                due += prefill_s
             with self._changed:
-                self._step()
+                self._step(size)
             # A late step is made up for, but not a pause.
             due = max(due + self._step_s, time.monotonic() - 4 * self._step_s)
             if self._open:  # An idle engine starts a request at once.
                 time.sleep(max(due - time.monotonic(), 0))
 
-    def _step(self):
+    def _take_prompts(self):
+        """How many requests the next step runs, and how long their new prompts take."""
+        size = tokens = 0
+        with self._changed:
+            for running in itertools.islice(self._open.values(), self._batch_size):
+                if tokens >= _STEP_PROMPT_TOKENS:
+                    break
+                size += 1
+                tokens += 0 if running.made else len(running.request.prompt_ids)
+        return size, tokens / self._prompt_tokens_per_s
+
+    def _step(self, size):
         responses = []
-        for request_id, running in list(itertools.islice(self._open.items(), self._batch_size)):
+        for request_id, running in list(itertools.islice(self._open.items(), size)):
             prompt = running.request.prompt_ids
             if not running.made:
                 running.first_step_ns = time.monotonic_ns()
