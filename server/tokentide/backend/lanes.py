@@ -4,13 +4,14 @@ Receiving a chunk and sending its text are each a wait for Triton. In one thread
 overlapped, over twice as many chunks get through. More than four lanes add nothing.
 """
 
-import queue
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 
 _LANES = 4
-# A full lane stops the intake, and so the progress reports, and so the sender.
-_DEPTH = 8
+# In batches. A full lane stops the intake, and so the progress reports, and so the sender.
+_DEPTH = 4
 
 Work = Callable[[], None]
 
@@ -19,32 +20,55 @@ class Lanes:
     """One thread calls `run`. Work must not raise."""
 
     def __init__(self) -> None:
-        self._queues: list[queue.Queue[Work | None]] = [queue.Queue(_DEPTH) for _ in range(_LANES)]
-        self._threads = [
-            threading.Thread(target=_serve, args=(lane,), name="lane", daemon=True)
-            for lane in self._queues
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._lanes = [_Lane() for _ in range(_LANES)]
 
-    def run(self, key: int, work: Work, more_follow: bool) -> None:
+    def run(self, keyed_work: Iterable[tuple[int, Work]], more_follow: bool) -> None:
         """Work with the same key runs in order. Lone work is spared the change of threads."""
-        lane = self._queues[key % _LANES]
-        if more_follow or lane.unfinished_tasks:
-            lane.put(work)
-        else:
-            work()
+        batches: dict[_Lane, list[Work]] = defaultdict(list)
+        for key, work in keyed_work:
+            batches[self._lanes[key % _LANES]].append(work)
+        for lane, batch in batches.items():
+            if more_follow or len(batches) > 1 or not lane.is_idle:
+                lane.put(batch)
+            else:
+                _do(batch)
 
     def close(self) -> None:
         """Finishes what is queued."""
-        for lane in self._queues:
-            lane.put(None)
-        for thread in self._threads:
-            thread.join()
+        for lane in self._lanes:
+            lane.close()
 
 
-def _serve(lane: "queue.Queue[Work | None]") -> None:
-    while work := lane.get():
+class _Lane:
+    """Takes work in batches, since each hand-over may wake a thread, and pass it the GIL."""
+
+    def __init__(self) -> None:
+        self._batches: SimpleQueue[list[Work]] = SimpleQueue()
+        self._free_places: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_DEPTH):
+            self._free_places.put(None)
+        self._thread = threading.Thread(target=self._serve, name="lane", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._free_places.qsize() == _DEPTH
+
+    def put(self, batch: list[Work]) -> None:
+        self._free_places.get()
+        self._batches.put(batch)
+
+    def close(self) -> None:
+        self._batches.put([])
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while batch := self._batches.get():
+            _do(batch)
+            self._free_places.put(None)
+
+
+def _do(batch: list[Work]) -> None:
+    for work in batch:
         work()
-        del work  # It holds Triton's objects, which must not outlive their model.
-        lane.task_done()
+    batch.clear()  # It holds Triton's objects, which must not outlive their model.

@@ -48,25 +48,28 @@ class Postprocessor:
 
     def handle(self, inputs: Tensors, request_id: str, reply: Reply) -> None:
         chunk = unpack_chunk(inputs)
+        due: list[tuple[ChunkMessage, Reply]] = []
         if chunk.serial:
             receipts = self._receipts(chunk.source_pid)
-            for rider, its_reply in self._open_steps.new_riders(chunk):
+            due += self._open_steps.new_riders(chunk)
+            for rider, _ in due:
                 receipts.note(rider)
-                self._run(rider, its_reply, more_follow=True)
             receipts.note(chunk)
             if chunk.keep_open:
                 self._open_steps.keep(chunk, reply)
-        self._run(chunk, reply, chunk.more_follow)
+        self._run([*due, (chunk, reply)], chunk.more_follow)
 
     def close(self) -> None:
         if self._lanes:
             self._lanes.close()
 
-    def _run(self, chunk: ChunkMessage, reply: Reply, more_follow: bool) -> None:
+    def _run(self, due: list[tuple[ChunkMessage, Reply]], more_follow: bool) -> None:
         if self._lanes:
-            self._lanes.run(chunk.key, lambda: self._answer(chunk, reply), more_follow)
+            work = ((it.key, functools.partial(self._answer, it, reply)) for it, reply in due)
+            self._lanes.run(work, more_follow)
         else:
-            self._answer(chunk, reply)
+            for chunk, reply in due:
+                self._answer(chunk, reply)
 
     def _answer(self, chunk: ChunkMessage, reply: Reply) -> None:
         try:
