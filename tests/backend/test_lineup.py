@@ -50,7 +50,7 @@ class Rig:
         _, chunk = turn
         if report:
             self.sender.progress(chunk.serial)
-        return chunk.frame.chunks if chunk.frame else [chunk]
+        return chunk.frame.chunks if chunk.frame else [*chunk.riders, chunk]
 
 
 @pytest.mark.parametrize("channel", [None, "the bystander's"])
@@ -67,6 +67,21 @@ def test_first_and_last_chunks_and_answers_never_starve_a_running_stream(channel
         chunks = [chunk for _ in range(3) for chunk in rig.turn()]
         assert [c.parts[0].token_ids for c in chunks if c.key == running.call.key] == [[5]]
         assert sum(bool(c.parts and c.parts[0].finish_reason) for c in chunks) >= 1
+
+
+def test_in_a_crowd_first_chunks_open_the_way_and_each_brings_one_rider():
+    rig = Rig()
+    running = [rig.start() for _ in range(40)]
+    for generation in running:
+        rig.make(generation)
+    assert [chunk.keep_open for [chunk] in iter(rig.turn, None)] == [True] * 24 + [False] * 16
+    newcomers = [rig.start() for _ in range(10)]
+    for generation in running + newcomers:
+        rig.make(generation)
+    keys = [[chunk.key for chunk in rig.turn()] for _ in newcomers]
+    assert [turn[-1] for turn in keys] == [it.call.key for it in newcomers]
+    assert [key for turn in keys for key in turn[:-1]] == [it.call.key for it in running[:24]]
+    assert [len(turn) for turn in keys] == [2] * 9 + [16]
 
 
 def test_frames_are_bounded_and_wait_for_postprocessing():
@@ -112,15 +127,17 @@ def test_riders_arrive_once_and_in_order_whichever_chunks_triton_drops(settings,
     monkeypatch.setattr(window, "_MARKER_AFTER_S", 0)
     rig, dice, steps, dropped = Rig(), random.Random(seed), [], set()
     postprocessor = Postprocessor(Vocabulary.load(settings), lambda pid: rig.sender)
-    streams, tokens = [rig.start() for _ in range(40)], list(range(300, 320))
-    leavers = {it.call.key: dice.choice(tokens[1:]) for it in dice.sample(streams, 10)}
-    for token in tokens:
+    streams, tokens = [rig.start() for _ in range(60)], list(range(300, 320))
+    begins = {it: dice.choice([0, 0, 3, 7]) for it in streams}
+    leavers = {it.call.key: begins[it] + dice.randrange(20) for it in dice.sample(streams, 15)}
+    for engine_step in range(7 + len(tokens)):
         for generation in streams:
-            rig.make(generation, "length" if token == tokens[-1] else None, token)
+            if (token := tokens[0] + engine_step - begins[generation]) in tokens:
+                rig.make(generation, "length" if token == tokens[-1] else None, token)
         while True:
             if turn := rig.lineup.take_turn(0):
                 call, chunk = turn
-                if token >= leavers.get(call.key, 1000):
+                if engine_step >= leavers.get(call.key, 1000):
                     dropped.add(call.key)
                 else:
                     steps.append(step := Recorder(call.reply.sent))
@@ -131,7 +148,7 @@ def test_riders_arrive_once_and_in_order_whichever_chunks_triton_drops(settings,
                 break
     assert rig.cancelled == dropped == leavers.keys()
     assert all(step.ended for step in steps)
-    assert len(steps) < len(streams) * len(tokens) * 2 / 3
+    assert len(steps) < len(streams) * len(tokens) / 3
     for call in (it.call for it in streams if it.call.key not in leavers):
         sent = [call.reply.take() for _ in range(call.reply.sent.qsize())]
         assert [it["output_ids"].item() for it in sent if it] == tokens

@@ -130,9 +130,12 @@ class Lineup:
     def _next(self, now: float) -> Turn | None:
         if self._turns_ahead < _MOST_TURNS_AHEAD and (turn := self._next_ahead(now)):
             self._turns_ahead += 1
-            return turn
-        self._turns_ahead = 0
-        return self._next_routine(now) or self._next_ahead(now)
+        else:
+            self._turns_ahead = 0
+            turn = self._next_routine(now) or self._next_ahead(now)
+        if turn and self._share_ride(*turn, now):
+            self._turns_ahead = 0
+        return turn
 
     def _next_answer(self) -> Turn | None:
         if not self._answers:
@@ -158,30 +161,32 @@ class Lineup:
         while self._routine:
             item = self._routine.popleft()
             if item.priority == _ROUTINE and (turn := self._turn_of(item, now)):
-                if isinstance(item, Outbox) and not item.call.direct:
-                    self._share_ride(*turn, now)
                 return turn
         return None
 
-    def _share_ride(self, call: Call, chunk: ChunkMessage, now: float) -> None:
-        """Let the next in line ride in this chunk, and let its own call ride from now on."""
-        line = self._routine
-        if not call.kept_open and len(line) >= _CROWD:
+    def _share_ride(self, call: Call, chunk: ChunkMessage, now: float) -> int:
+        """Let its own call ride from now on, and the next in line ride in it. Says how many do."""
+        if call.direct or not chunk.parts:
+            return 0
+        if not call.kept_open and call.flowing and self.waiting >= _CROWD:
             call.kept_open = chunk.keep_open = True
         call.rides_left = _MOST_RIDES_IN_A_ROW if call.kept_open else 0
-        if self._urgent or not self.window.takes_riders:
-            return
-        for _ in range(min(len(line), _MOST_RIDERS)):
+        # Riders fill the window, so while first or last chunks wait, each brings only one.
+        most = (1 if self._urgent else _MOST_RIDERS) if self.window.takes_riders else 0
+        line, count = self._routine, 0
+        while line and count < most:
             outbox = line[0]
             if not (isinstance(outbox, Outbox) and outbox.call.rides_left):
-                return
+                break
             if outbox.call is call and chunk.keep_open:  # Riders are handled before their chunk.
-                return
+                break
             line.popleft()
             if outbox.priority == _ROUTINE and (rider := self._take(outbox, now)):
                 outbox.call.rides_left -= 1
                 rider.key, rider.keep_open = outbox.call.key, True
                 self.window.enter_rider(rider, now)
+                count += 1
+        return count
 
     def _turn_of(self, item: Outbox | Channel, now: float) -> Turn | None:
         if isinstance(item, Outbox):
