@@ -93,6 +93,10 @@ def test_doctor_and_the_engine_refuse_alike(model_type, cause, tmp_path):
         load_model(tmp_path, Settings(load_format="dummy"), CpuKernels())
 
 
+def test_any_config_that_says_it_is_not_causal_is_refused(tmp_path):
+    assert "cannot continue a text" in report(config_only(tmp_path, "gpt2", causal=False))
+
+
 def test_a_model_run_by_transformers_refuses_an_fp8_cache(tmp_path):
     said = report(config_only(tmp_path, "gpt2"), kv_cache_dtype="fp8")
     assert "problem Model kv_cache_dtype fp8 is only for the fused families" in said

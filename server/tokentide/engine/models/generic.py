@@ -62,7 +62,8 @@ def _check_causal(module: Any) -> None:
     is_encoder = type(module.config) in MODEL_FOR_MASKED_LM_MAPPING and not (
         stated.get("is_decoder") or stated.get("causal")
     )
-    if (causal and not any(causal)) or is_encoder or stated.get("attn_type") == "bi":
+    says_so = stated.get("causal") is False or stated.get("attn_type") == "bi"
+    if (causal and not any(causal)) or is_encoder or says_so:
         raise ValueError("its tokens see those after them, so it cannot continue a text")
 
 
