@@ -67,7 +67,7 @@ def takes(x: Operand, matrix: DeviceMatrix) -> bool:
     if not (card.IS_HOPPER and matrix.fp8_inputs and form.groups == 1 and rows >= _LEAST_ROWS):
         return False
     across, rest = divmod(form.height, 2 * _SIDE)
-    rounds = -(-across * -(-rows // _SIDE) // card.MULTIPROCESSORS)
+    rounds = triton.cdiv(across * triton.cdiv(rows, _SIDE), card.MULTIPROCESSORS)
     return not rest and across * rows / _SIDE >= _LEAST_BUSY * rounds * card.MULTIPROCESSORS
 
 
