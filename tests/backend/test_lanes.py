@@ -1,7 +1,12 @@
+import os
 import random
 import threading
 from functools import partial
+from queue import SimpleQueue
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+from tokentide.backend import shared_core
 from tokentide.backend.lanes import Lanes
 
 
@@ -25,3 +30,33 @@ def test_work_that_waits_holds_up_only_its_own_lane():
     release.set()
     lanes.close()
     assert order == ["first", "second"]
+
+
+def cores_of_lanes(lanes, more_follow):
+    """Those that the calling thread, then two lanes, may run on."""
+    seen = SimpleQueue()
+    lanes.run([(key, lambda: seen.put(os.sched_getaffinity(0))) for key in range(2)], more_follow)
+    return [os.sched_getaffinity(0), seen.get(timeout=60), seen.get(timeout=60)]
+
+
+def test_busy_lanes_share_one_core_for_a_while(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(shared_core, "time", clock)
+    allowed, lanes = os.sched_getaffinity(0), Lanes()
+    assert cores_of_lanes(lanes, more_follow=False) == [allowed] * 3
+    own, *others = cores_of_lanes(lanes, more_follow=True)
+    assert len(own) == 1
+    assert own <= allowed
+    assert others == [own] * 2
+    clock.monotonic = lambda: 1.0
+    assert cores_of_lanes(lanes, more_follow=True) == [allowed] * 3
+    assert len(cores_of_lanes(lanes, more_follow=True)[0]) == 1
+    lanes.close()
+    assert os.sched_getaffinity(0) == allowed
+
+
+def test_lanes_work_where_a_thread_may_not_choose_its_core(monkeypatch):
+    monkeypatch.setattr(os, "sched_setaffinity", Mock(side_effect=PermissionError))
+    lanes = Lanes()
+    assert cores_of_lanes(lanes, more_follow=True) == [os.sched_getaffinity(0)] * 3
+    lanes.close()

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
+from tokentide.backend.shared_core import SharedCore
+
 _LANES = 4
 # In batches. A full lane stops the intake, and so the progress reports, and so the sender.
 _DEPTH = 4
@@ -21,9 +23,11 @@ class Lanes:
 
     def __init__(self) -> None:
         self._lanes = [_Lane() for _ in range(_LANES)]
+        self._core = SharedCore([lane.thread_id for lane in self._lanes])
 
     def run(self, keyed_work: Iterable[tuple[int, Work]], more_follow: bool) -> None:
         """Work with the same key runs in order. Lone work is spared the change of threads."""
+        self._core.update(busy=more_follow)
         batches: dict[_Lane, list[Work]] = defaultdict(list)
         for key, work in keyed_work:
             batches[self._lanes[key % _LANES]].append(work)
@@ -35,6 +39,7 @@ class Lanes:
 
     def close(self) -> None:
         """Finishes what is queued."""
+        self._core.leave()
         for lane in self._lanes:
             lane.close()
 
@@ -49,6 +54,7 @@ class _Lane:
             self._free_places.put(None)
         self._thread = threading.Thread(target=self._serve, name="lane", daemon=True)
         self._thread.start()
+        self.thread_id = self._thread.native_id or 0
 
     @property
     def is_idle(self) -> bool:
