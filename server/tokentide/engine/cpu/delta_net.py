@@ -52,7 +52,8 @@ def _run(
     shape, length = layer.shape, raw.shape[2]
     starts = states.table[slots][:, states.places[..., 0]].long() * states.stride
     matrix_at, tail_at = (starts + states.places[..., 1]).unbind(-1)
-    matrices, tails = (states.values.unfold(0, size, 1) for size in shape.state_values)
+    matrices = states.values.unfold(0, shape.matrix_values, 1)
+    tails = states.values.unfold(0, shape.tail_values, 1)
     matrix = matrices[matrix_at].unflatten(-1, (shape.key_dim, shape.value_dim))
     tail = tails[tail_at].unflatten(-1, (shape.conv_width - 1, shape.head_channels))
     matrix[fresh], tail[fresh] = 0, 0

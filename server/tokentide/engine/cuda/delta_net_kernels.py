@@ -8,7 +8,7 @@ same place.
 import triton
 import triton.language as tl
 
-from tokentide.engine.cuda import overlap, work
+from tokentide.engine.cuda import deferred, overlap, work
 
 _ITEM_FIELDS = tl.constexpr(work.ITEM_FIELDS)
 _CHUNK_LEVELS = tl.constexpr(5)
@@ -181,7 +181,7 @@ def norm_and_gate(
 
 @triton.jit
 def _matrix_cells(start: tl.tensor, values: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    keys = tl.arange(0, G.key_block)[:, None]
+    keys, values = tl.arange(0, G.key_block)[:, None], values[None, :]
     return start + keys * G.value_dim + values, (keys < G.key_dim) & (values < G.value_dim)
 
 
@@ -208,7 +208,7 @@ def decode(
     """One program per row, head and so many columns of its matrix, which do not affect others."""
     PARTS: tl.constexpr = G.value_block // COLUMNS
     item, head = tl.program_id(0) // PARTS // G.heads, tl.program_id(0) // PARTS % G.heads
-    columns = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS)
     entry = items + item * _ITEM_FIELDS
     row, position = tl.load(entry).to(tl.int64), tl.load(entry + 2)
     if not _is_first_part(entry):
@@ -218,19 +218,25 @@ def decode(
     table_row = table + tl.load(entry + 1) * G.table_stride
     cells, real = _matrix_cells(_find_state(states, table_row, places + head * 4, G), columns, G)
     matrix = tl.load(cells, _written(real, position), other=0, eviction_policy="evict_first")
+    tail = _find_state(states, table_row, places + head * 4 + 2, G)
+    matrix = deferred.catch_up(matrix, tail, position, columns, G)
     overlap.await_inputs()
 
     start, dims = mixed + (row * G.heads + head) * G.channels, tl.arange(0, G.key_block)
-    query = tl.load(start + dims, dims < G.key_dim, other=0)[:, None]
-    key = tl.load(start + G.key_dim + dims, dims < G.key_dim, other=0)[:, None]
+    query = tl.load(start + dims, dims < G.key_dim, other=0)
+    key = tl.load(start + G.key_dim + dims, dims < G.key_dim, other=0)
     value = tl.load(start + 2 * G.key_dim + columns, columns < G.value_dim, other=0)
     own = strengths + row * 2 * G.heads + head
     beta, log_decay = _rates(own, position >= 0, decay_rates + head, decay_bias + head, G)
     matrix *= tl.exp(log_decay)
-    matrix += key * (beta * (value - tl.sum(key * matrix, 0)[None, :]))
-    tl.store(cells, matrix, real, eviction_policy="evict_first")
+    change = beta * (value - tl.sum(key[:, None] * matrix, 0))
+    matrix += key[:, None] * change[None, :]
+    if deferred.is_due(position):
+        tl.store(cells, matrix, real, eviction_policy="evict_first")
+    else:
+        deferred.note(tail, position, log_decay, key, change, columns, G)
     targets = out + (row * G.heads + head) * G.value_dim + columns
-    tl.store(targets, tl.sum(query * matrix, 0)[None, :], columns < G.value_dim)
+    tl.store(targets, tl.sum(query[:, None] * matrix, 0), columns < G.value_dim)
 
 
 @triton.jit
@@ -268,10 +274,11 @@ def prefill(
     if length == 0:
         return
     table_row = table + tl.load(entry + 1) * G.table_stride
-    columns = tl.arange(0, G.value_block)[None, :]
+    columns = tl.arange(0, G.value_block)
     cells, real = _matrix_cells(_find_state(states, table_row, places + head * 4, G), columns, G)
     tail = _find_state(states, table_row, places + head * 4 + 2, G)
     matrix = tl.load(cells, _written(real, position), other=0)
+    matrix = deferred.catch_up(matrix, tail, position, columns, G)
     narrow = qkvz.dtype.element_ty
     later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     for start in range(0, length, _CHUNK):
@@ -292,10 +299,11 @@ def prefill(
         query = _load_mixed(starts, tokens < length, 0, G)
         scores = (between * tl.dot(query, key.T)).to(narrow)
         output = tl.dot(scores, written.to(narrow), since_start * tl.dot(query, past))
-        targets = out + ((row + tokens) * G.heads + head) * G.value_dim + columns
-        tl.store(targets, output, (tokens < length) & (columns < G.value_dim))
+        targets = out + ((row + tokens) * G.heads + head) * G.value_dim + columns[None, :]
+        tl.store(targets, output, (tokens < length) & (columns[None, :] < G.value_dim))
         lasting = (written * tl.exp(whole - total)[:, None]).to(narrow)
         matrix = tl.dot(key.T, lasting, matrix * tl.exp(whole))
     cells, real = _matrix_cells(_find_state(states, table_row, places + head * 4, G), columns, G)
     tl.store(cells, matrix, real)
     _keep_tail(qkvz + row * G.row_stride, tail, head, length, position, G)
+    deferred.clear(tail, G)

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+DEFERRED_UPDATES = 3
+"""A GPU notes so many tokens' updates beside a recurrent matrix, and writes it with the next."""
 _STATE_VALUE_BYTES = 4
 _ALIGNMENT = 16
 # Fewer groups are less work for the host, so some unused room in their blocks is accepted.
@@ -44,9 +46,19 @@ class RecurrentShape:
         return 2 * self.key_dim + self.value_dim
 
     @property
+    def matrix_values(self) -> int:
+        return self.key_dim * self.value_dim
+
+    @property
+    def tail_values(self) -> int:
+        """Of a head's last inputs."""
+        return (self.conv_width - 1) * self.head_channels
+
+    @property
     def state_values(self) -> tuple[int, int]:
-        """Of a head's matrix, and of its last inputs."""
-        return self.key_dim * self.value_dim, (self.conv_width - 1) * self.head_channels
+        """Of a head's matrix, and of its last inputs with the deferred updates after them."""
+        deferred = DEFERRED_UPDATES * (self.key_dim + self.value_dim + 1)
+        return self.matrix_values, self.tail_values + deferred
 
 
 class Place(NamedTuple):
