@@ -155,6 +155,9 @@ class Step(Protocol):
     def move_back(self, counts: Tensor) -> None:
         """Lower each decode row's position by its count, before the first layer runs."""
 
+    def narrow_to_outputs(self) -> None:
+        """From now on, `attend` need only give right results for the batch's `output_rows`."""
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Norm and rotate `qkv` in place, cache its keys and values, and attend causally.
 

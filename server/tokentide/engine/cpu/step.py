@@ -37,6 +37,9 @@ class _CpuStep:
             if positions is not None:
                 positions[: len(counts)] -= counts.numpy()
 
+    def narrow_to_outputs(self) -> None:
+        pass
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         return self._attend(layer, self._batch, qkv)
 

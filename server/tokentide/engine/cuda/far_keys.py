@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from tokentide.engine.cuda import card
@@ -16,6 +18,7 @@ from tokentide.engine.kernels import AttentionLayer
 from tokentide.engine.kv_cache import Pages
 
 _PIECES = (4 * FAR_STEP, FAR_STEP)
+_MERGED_HEADS = 16
 _SUPPORTED = card.IS_HOPPER and torch.backends.cudnn.is_available()
 LONGEST_REHEARSAL = sum(_PIECES)
 """A chunk that starts here meets every size of piece."""
@@ -33,21 +36,62 @@ def attend(
     """Writes the runs' rows of `out`. Returns the logarithms of their sums of weights."""
     heads, dim = out.shape[1:]
     masses = out.new_empty(len(out), heads, dtype=torch.float32)
-    all_queries = qkv.view(len(qkv), -1, dim)[:, :: 2 if layer.gated else 1][:, :heads]
     for run in runs:
-        rows = slice(run.first_row, run.first_row + run.num_rows)
-        queries = qkv.new_zeros(FAR_ROWS, heads, dim)
-        queries[: run.num_rows] = all_queries[rows]
+        rows = _padded(qkv[run.first_row :]).view(FAR_ROWS, -1, dim)
+        queries = rows[:, :: 2 if layer.gated else 1][:, :heads]
         for index, (keys_and_values, causal) in enumerate(_pieces(layer, pages, run, qkv.dtype)):
             part, mass = _attend_piece(layer, queries, keys_and_values, causal)
-            part, mass = part[: run.num_rows], mass[: run.num_rows]
-            if index:
-                share = (mass - masses[rows]).sigmoid_().to(out.dtype)
-                out[rows].lerp_(part, share[..., None])
-                masses[rows] = masses[rows].logaddexp(mass)
-            else:
-                out[rows], masses[rows] = part, mass
+            _merge[(run.num_rows, triton.cdiv(heads, _MERGED_HEADS))](
+                out,
+                masses,
+                part,
+                mass,
+                run.first_row,
+                index,
+                part.stride(),
+                mass.stride(),
+                heads,
+                dim,
+                _MERGED_HEADS,
+            )
     return masses
+
+
+@triton.jit(do_not_specialize=["first_row", "index"])
+def _merge(
+    out: tl.tensor,
+    masses: tl.tensor,
+    part: tl.tensor,
+    part_masses: tl.tensor,
+    first_row: tl.tensor,
+    index: tl.tensor,
+    STRIDES: tl.constexpr,
+    MASS_STRIDES: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Joins the result for a run's piece number `index` to that for the pieces before it."""
+    row, heads = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    dims, real = tl.arange(0, DIM)[None, :], heads < HEADS
+    places = (first_row + row).to(tl.int64) * HEADS + heads
+    targets = out + places[:, None] * DIM + dims
+    result = tl.load(part + row * STRIDES[0] + heads[:, None] * STRIDES[1] + dims, real[:, None])
+    result = result.to(tl.float32)
+    mass = tl.load(part_masses + row * MASS_STRIDES[0] + heads * MASS_STRIDES[1], real)
+    if index > 0:
+        earlier = tl.load(masses + places, real)
+        result += tl.sigmoid(earlier - mass)[:, None] * (tl.load(targets, real[:, None]) - result)
+        mass = tl.maximum(mass, earlier) + tl.log(1 + tl.exp(-tl.abs(mass - earlier)))
+    tl.store(targets, result, real[:, None])
+    tl.debug_barrier()  # Every thread has read the old masses.
+    tl.store(masses + places, mass, real)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """The first `FAR_ROWS` along the last axis but one."""
+    missing = FAR_ROWS - rows.shape[-2]
+    return F.pad(rows, (0, 0, 0, missing)) if missing > 0 else rows[..., :FAR_ROWS, :]
 
 
 def _pieces(
@@ -60,8 +104,7 @@ def _pieces(
         yield _gather(layer, pages, run.slot, start, size).to(dtype), False
         start += size
     if run.adjoins:
-        own = _gather(layer, pages, run.slot, start, run.num_rows).to(dtype)
-        yield F.pad(own, (0, 0, 0, FAR_ROWS - run.num_rows)), True
+        yield _padded(_gather(layer, pages, run.slot, start, run.num_rows).to(dtype)), True
 
 
 def _gather(layer: AttentionLayer, pages: Pages, slot: int, start: int, size: int) -> Tensor:

@@ -16,7 +16,9 @@ from tokentide.engine.scheduling.batch import Batch, Ints, flatten
 from tokentide.engine.scheduling.plan import Plan
 from tokentide.engine.staging import stage
 
-_ROWS = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1025, 64)]
+_ROWS = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 1024, 64)]
+# So many decodes keep the host busy for half of a step, which leaves it no time for launches.
+_ROWS += range(1024, 2049, 128)
 # A prompt's last tile is seldom full, so a step with many prompts needs more tiles.
 _SPARE_PREFILL_ITEMS = 16
 
@@ -85,7 +87,7 @@ class CudaGraphs:
         padding = self._pack(self._loader.divide(flatten(Plan())), capacity, no_rows)
         inputs = torch.from_numpy(padding).to(self._loader.cache.memory.device)
         step_size = sum(capacity.sections())
-        step = CudaStep(self._loader, inputs[:step_size], capacity, [])
+        step = CudaStep(self._loader, inputs[:step_size], capacity)
         run = partial(runner.run, step)
         if adapted and runner.adapters:
             deltas = CudaDeltas(runner.adapters, inputs[step_size:], capacity.rows)

@@ -63,6 +63,17 @@ class Work:
             self._prefills[(offsets >= 0) & (offsets < run.num_rows), 6] = far_keys
         self.size = Capacity(batch.num_rows, len(self._decodes), len(self._prefills))
 
+    def prefills_of_outputs(self) -> Ints | None:
+        """The prefill items that hold an output row. None if a prompt's scores need many."""
+        batch, (first_rows, _, _, lengths) = self._batch, self._prefills.T[:4]
+        if len(batch.output_rows) > batch.num_decodes + len(batch.spans):
+            return None
+        before, through = np.sort(batch.output_rows).searchsorted(
+            [first_rows, first_rows + lengths]
+        )
+        items: Ints = self._prefills[through > before]
+        return items
+
     def pack(self, capacity: Capacity) -> Ints:
         """Everything in one array, for one copy to the device."""
         batch, sections = self._batch, capacity.sections()

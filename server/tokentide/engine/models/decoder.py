@@ -59,8 +59,11 @@ class Decoder:
             self.layer_embeddings.look_up(token_ids, hidden) if self.layer_embeddings else None
         )
         for index, layer in enumerate(self.layers):
+            narrows = output_rows is not None and layer is self.layers[-1]
+            if narrows:
+                step.narrow_to_outputs()
             mixed = layer.mixer.mix(Operand(hidden, layer.before_mixer), step)
-            if output_rows is not None and layer is self.layers[-1]:
+            if narrows:
                 # The other rows were needed only for the cache, which is now written.
                 hidden, mixed = hidden[output_rows], mixed[output_rows]
                 vectors = None if vectors is None else vectors[output_rows]
