@@ -136,7 +136,7 @@ def test_quantized_products(kernels, name):
     biases = [random(kernels, size) for size in (2 * inner, hidden)]
     ours = [kernels.linear(*pair) for pair in zip(matrices, biases, strict=True)]
     theirs = [CPU.linear(*map(on_cpu, pair)) for pair in zip(matrices, biases, strict=True)]
-    for rows in (1, 5, 13, 40, 128, 600) if on_gpu else (1, 2, 9, 17):
+    for rows in (1, 5, 13, 25, 40, 128, 200, 600) if on_gpu else (1, 2, 9, 17):
         x = Operand(random(kernels, rows, hidden), random_norm(kernels, hidden, 0.1))
         results = []
         for (gate_up, down), operand in (theirs, on_cpu(x)), (ours, x):
@@ -234,6 +234,21 @@ def test_attention_over_a_long_cache_is_close_to_float32(kernels, value_bytes, f
             assert_close(kernels, actual, expected, 0.05 if value_bytes else None)
 
 
+@pytest.mark.parametrize("many_items", [0, 1000])
+def test_the_tilings_of_many_decodes_over_an_fp8_cache(kernels, monkeypatch, many_items):
+    from tokentide.engine.cuda import attention
+
+    longest, shape = 3000 if kernels.device.type == "cuda" else 68, AttentionShape(4, 1, 128)
+    layer = AttentionLayer(0, shape, 0.1)
+    ours, theirs = (scattered_cache(each, [shape], [], longest, 1) for each in (kernels, CPU))
+    monkeypatch.setattr(attention, "TARGET_PARTS", -2)  # Only now that it has sized the buffers.
+    monkeypatch.setattr(attention, "_MANY_ITEMS", many_items)
+    for batch in mixed_batches(longest):
+        qkv = random(kernels, batch.num_rows, 6 * 128)
+        expected = theirs.load(batch).attend(layer, on_cpu(qkv))
+        assert_close(kernels, ours.load(batch).attend(layer, qkv), expected)
+
+
 def scattered_cache(kernels, attention, recurrent, longest, value_bytes=None):
     layout = CacheLayout(
         attention,
@@ -249,8 +264,16 @@ def scattered_cache(kernels, attention, recurrent, longest, value_bytes=None):
     return kernels.step_loader(cache)
 
 
+def batch_of(step):
+    """`step` lists (slot, start, end), decodes first."""
+    positions = np.concatenate([np.arange(a, b, dtype=np.int32) for _, a, b in step])
+    slots = np.concatenate([np.full(b - a, slot, np.int32) for slot, a, b in step])
+    spans = [Span(slots.tolist().index(s), b - a, s, a) for s, a, b in step if b - a > 1]
+    return Batch(0 * slots, positions, slots, len(step) - len(spans), spans, slots[:0])
+
+
 def mixed_batches(longest):
-    # Each step lists (slot, start, end), decodes first. The interpreter has time for few rows.
+    # The interpreter has time for few rows.
     steps = [[(2, 0, 1), (0, 0, 5), (3, 0, 2)], [(3, 2, 3), (0, 5, longest - 2), (2, 1, 3)]]
     if longest > 200:
         steps += [
@@ -259,10 +282,7 @@ def mixed_batches(longest):
             [(1, 128, 129), (2, 63, 64)],
         ]
     for step in [*steps, [(0, longest - 2, longest - 1), (3, 3, 5)], [(0, longest - 1, longest)]]:
-        positions = np.concatenate([np.arange(a, b, dtype=np.int32) for _, a, b in step])
-        slots = np.concatenate([np.full(b - a, slot, np.int32) for slot, a, b in step])
-        spans = [Span(slots.tolist().index(s), b - a, s, a) for s, a, b in step if b - a > 1]
-        yield Batch(0 * slots, positions, slots, len(step) - len(spans), spans, slots[:0])
+        yield batch_of(step)
 
 
 @pytest.mark.parametrize(
@@ -305,6 +325,30 @@ def test_attention_over_scattered_blocks(kernels, shape, extras):
             assert_close(kernels, ours.load(batch).attend(each, qkv), expected)
 
 
+@pytest.mark.parametrize("output_rows", [[0, 39], [0, 44, 17], [0], [0, 2, 20, 39, 44]])
+def test_a_step_narrowed_to_its_outputs_gives_those_and_caches_all(kernels, output_rows):
+    shape = AttentionShape(4, 1, 64)
+    layer = AttentionLayer(0, shape, 0.1)
+    ours, theirs = (scattered_cache(each, [shape], [], 68) for each in (kernels, CPU))
+    for step, rows in (
+        ([(2, 0, 1), (0, 0, 39), (3, 0, 5)], output_rows),
+        ([(0, 39, 40), (3, 5, 6)], [0, 1]),
+    ):
+        batch = dataclasses.replace(batch_of(step), output_rows=np.array(rows, np.int32))
+        qkv = random(kernels, batch.num_rows, 6 * 64)
+        expected, narrowed = theirs.load(batch).attend(layer, on_cpu(qkv)), ours.load(batch)
+        narrowed.narrow_to_outputs()
+        assert_close(kernels, narrowed.attend(layer, qkv)[rows], expected[rows])
+
+
+def decodes_between_chunks():
+    """A chunk meets each number of deferred updates, and leaves decodes each number of places."""
+    position = 0
+    for length in [1, 1, *[1, 1, 1, 2] * 4, 1, 1]:
+        yield batch_of([(1, position, position + length)])
+        position += length
+
+
 @pytest.mark.parametrize(
     "shape", [RecurrentShape(1, 2, 128, 128, 4), RecurrentShape(2, 2, 24, 40, 3)]
 )
@@ -324,7 +368,7 @@ def test_recurrent_layers_over_scattered_blocks(kernels, shape):
         for each in (kernels, CPU)
     )
     width = 2 * (shape.num_key_heads * shape.key_dim + heads * shape.value_dim)
-    for batch in mixed_batches(longest):
+    for batch in [*mixed_batches(longest), *decodes_between_chunks()]:
         inputs = random(kernels, batch.num_rows, width), random(kernels, batch.num_rows, 2 * heads)
         expected = theirs.load(batch).recur(on_cpu(layer), *map(on_cpu, inputs))
         actual = ours.load(batch).recur(layer, *inputs)

@@ -182,8 +182,9 @@ def finish(product: Unscaled, dtype: torch.dtype) -> Tensor:
 
 def add_finished(residual: Tensor, product: Unscaled, gain: float | None) -> None:
     parts, rows, width = product.values.shape
-    _finish[(rows * triton.cdiv(width, _BLOCK),)](
-        *product, residual, gain, parts, width, _BLOCK, launch_pdl=overlap.SUPPORTED
+    block = _BLOCK if parts == 1 else _BLOCK // 8  # Only a product of few rows has parts.
+    _finish[(rows * triton.cdiv(width, block),)](
+        *product, residual, gain, parts, width, block, launch_pdl=overlap.SUPPORTED
     )
 
 

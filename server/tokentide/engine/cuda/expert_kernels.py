@@ -76,6 +76,7 @@ def multiply(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One program for M pairs of one expert, and N rows of its matrix. `out` has a row a pair."""
     HEIGHT: tl.constexpr = F.height
@@ -97,8 +98,9 @@ def multiply(
         columns = columns // 2 + columns % 2 * (HEIGHT // 2)
     rows, expert = pairs // PAIRS_PER_INPUT, expert.to(tl.int64)
     STEPS: tl.constexpr = (F.inputs + K - 1) // K
+    inputs = x + rows * F.inputs
     total = tiles.multiply(
-        x + rows * F.inputs, real, codes, scales, zeros, order, expert, columns, 0, STEPS, F, K
+        inputs, real, codes, scales, zeros, order, expert, columns, 0, STEPS, F, K, STAGES
     )
     if row_scales is not None:
         total *= tl.load(row_scales + rows)[:, None]

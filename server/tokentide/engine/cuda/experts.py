@@ -109,6 +109,7 @@ class CudaExperts:
             matrix.format,
             self._experts_block,
             *tiling[:3],
+            tiling.stages,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             launch_pdl=overlap.SUPPORTED,

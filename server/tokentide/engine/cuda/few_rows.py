@@ -13,7 +13,7 @@ from tokentide.engine.cuda.elementwise import apply, join
 from tokentide.engine.cuda.formats import DeviceMatrix
 from tokentide.engine.kernels import Gate, Operand
 
-# With 16, a whole step was slower than in tiles, though each product alone was faster.
+# Each program reads all of the inputs, so with more rows, tiles are faster.
 _MOST_ROWS = 8
 # A program's outputs, its warps and how far ahead it loads: for a short matrix, and a tall one.
 _TILINGS = [(32, 8, 2), (32, 4, 1)]
@@ -174,5 +174,5 @@ def _launch(
         warps,
         ahead,
         num_warps=warps,
-        launch_pdl=overlap.SUPPORTED,
+        launch_pdl=False,  # Started early, it makes a step of 4 rows a tenth slower.
     )

@@ -157,7 +157,17 @@ def load_scales(
         places = scale_places(expert, rows, start, F)
     else:
         places = scale_places(expert, rows[:, None], start + tl.arange(0, K // 32)[None, :] * 32, F)
-    return tl.load(scales + places), 0.0 if zeros is None else tl.load(zeros + places)
+    return load_by_word(scales, places), 0.0 if zeros is None else load_by_word(zeros, places)
+
+
+@triton.jit
+def load_by_word(values: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """A loop can only fetch ahead what it loads in at least four bytes."""
+    BITS: tl.constexpr = values.dtype.element_ty.primitive_bitwidth
+    words = tl.load(values.to(tl.pointer_type(tl.uint32)) + (places * (BITS // 8) >> 2))
+    bits = words >> (places * BITS & 31).to(tl.uint32)
+    bits = bits.to(tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32)
+    return bits.to(values.dtype.element_ty, bitcast=True)
 
 
 @triton.jit

@@ -19,10 +19,10 @@ from tokentide.engine.kernels import Gate, Operand
 from tokentide.engine.matrices import FP8
 
 # A product of few rows is cut along its inputs until it has about so many programs.
-_PROGRAMS = 1024
+_PROGRAMS = 512
 # With more rows it is cut less, since each part writes a result for all of them.
-_ROWS_FOR_ALL_PROGRAMS = 32
-_MOST_SPLITS = 8
+_ROWS_FOR_ALL_PROGRAMS = 64
+_LEAST_STEPS_PER_SPLIT = 4
 # From here on, cuBLAS applies scales to rows and columns for less than another pass costs.
 _ROWS_SCALED_BY_CUBLAS = 512
 
@@ -41,6 +41,7 @@ def _multiply(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """`out` is [split, row, output]."""
     outputs = tl.program_id(0) * N + tl.arange(0, N)
@@ -59,6 +60,7 @@ def _multiply(
         tl.minimum((split + 1) * SPLIT_STEPS, (F.inputs + K - 1) // K),
         F,
         K,
+        STAGES,
     )
     targets = out + (split * num_rows + rows[:, None]) * F.height + outputs[None, :]
     tl.store(targets, total, (rows < num_rows)[:, None] & (outputs < F.height)[None, :])
@@ -129,7 +131,9 @@ class CudaLinear:
         matrix = self._matrix
         if matrix.format.kind == "plain":
             return matrix.codes
-        if not self._in_fp8_cublas and len(x.values) > tiles.MOST_ROWS_UNWIDENED:
+        # With inputs in FP8 too, tiles keep up for longer.
+        most_rows = tiles.MOST_ROWS_UNWIDENED * (2 if matrix.fp8_inputs else 1)
+        if not self._in_fp8_cublas and len(x.values) > most_rows:
             return formats.widen(matrix, x.values.dtype).codes
         return None
 
@@ -152,8 +156,8 @@ class CudaLinear:
             triton.cdiv(form.inputs, tiling.depth),
         )
         programs = _PROGRAMS * _ROWS_FOR_ALL_PROGRAMS // max(rows, _ROWS_FOR_ALL_PROGRAMS)
-        splits = min(programs // (columns * triton.cdiv(rows, tiling.rows)) or 1, _MOST_SPLITS)
-        steps_per_split = triton.cdiv(steps, splits)
+        splits = programs // (columns * triton.cdiv(rows, tiling.rows)) or 1
+        steps_per_split = max(triton.cdiv(steps, splits), _LEAST_STEPS_PER_SPLIT)
         splits = triton.cdiv(steps, steps_per_split)
         dtype = torch.float32 if splits > 1 else x.values.dtype
         product = values.new_empty(splits, rows, form.height, dtype=dtype)
@@ -165,6 +169,7 @@ class CudaLinear:
             form,
             steps_per_split,
             *tiling[:3],
+            tiling.stages,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             launch_pdl=overlap.SUPPORTED,

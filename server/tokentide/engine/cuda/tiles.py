@@ -24,10 +24,12 @@ def choose_tiling(rows: float, form: Format) -> Tiling:
     """Few rows wait for the weights, and many for arithmetic."""
     if form.kind in ("int4", "mxfp4"):
         # With under four warps, Triton takes the older instruction, which suits thin tiles.
-        return Tiling(16, 128, 128, 2, 3) if rows <= 16 else Tiling(64, 128, 128, 4, 4)
+        if rows <= 32:
+            return Tiling(16 if rows <= 16 else 32, 128, 128, 2, 3)
+        return Tiling(64, 128, 128, 4, 4)
     if form.kind == "fp8":
-        stages = 4 if overlap.SUPPORTED else 2
-        return Tiling(16, 128, 128, 8, stages) if rows <= 16 else Tiling(64, 128, 128, 4, stages)
+        height, stages = (16, 3) if rows <= 16 else (64, 4)
+        return Tiling(height, 128, 128, 4, stages if overlap.SUPPORTED else 2)
     if rows <= 12:
         return Tiling(16, 64, 128, 4, 4)
     # Cards before Hopper have less shared memory than the largest tiles need.
@@ -79,10 +81,12 @@ def multiply(
     end: tl.tensor,
     F: tl.constexpr,
     K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """[input, output], over the steps `first` to `end` of K columns. `inputs` points at rows.
 
-    A quantized matrix is the left operand, since only that one can come from registers.
+    A quantized matrix is the left operand, since only that one can come from registers. Its
+    loop names its STAGES, or the scales would not be fetched ahead with the codes.
     """
     starts, depth = codes + (expert * F.height + outputs) * F.width, tl.arange(0, K)
     narrow = inputs.dtype.element_ty
@@ -96,7 +100,7 @@ def multiply(
             )
     elif F.kind == "fp8":
         turned = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
-        for step in range(first, end):
+        for step in tl.range(first, end, num_stages=STAGES):
             start = step * K
             scale = tl.load(scales + formats.scale_places(expert, outputs, start, F))
             stored = _load_weights(starts, start + depth, F, K)
@@ -112,12 +116,9 @@ def multiply(
         turned = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
         # Tiles begin at different steps, or all would queue for the same few inputs.
         begin = first + tl.min(outputs) // outputs.shape[0] % (end - first)
-        # Loads this small are not pipelined for us, so they are made a step early.
-        coming = formats.load_scales(scales, zeros, expert, outputs, begin * K, F, K)
-        for step in range(begin, begin + end - first):
-            start, scale_and_zero = _wrap(step, first, end) * K, coming
-            following = _wrap(step + 1, first, end) * K
-            coming = formats.load_scales(scales, zeros, expert, outputs, following, F, K)
+        for step in tl.range(begin, begin + end - first, num_stages=STAGES):
+            start = _wrap(step, first, end) * K
+            scale_and_zero = formats.load_scales(scales, zeros, expert, outputs, start, F, K)
             halves = formats.load_tile(codes, scale_and_zero, expert, outputs, start, F, K, narrow)
             for half in tl.static_range(2):
                 columns = formats.half_columns(start, K) + 16 * half
