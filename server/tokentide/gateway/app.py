@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-import starlette.routing
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from tokentide.gateway.anthropic.routes import ROUTES as ANTHROPIC_ROUTES
 from tokentide.gateway.document import openapi_document
@@ -44,13 +46,13 @@ def create_app(
     model_names: Sequence[str] = (),
     origins: Sequence[str] = (),
     load_metrics: bool = False,
-) -> FastAPI:
+) -> Starlette:
     """The app closes the client when it shuts down."""
     upstream = Upstream(client, peers or Peers(), model_names)
     uploads, open_requests = Uploads(), OpenRequests()
 
     @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
         async with client:
             chores = [upstream.keep_informed(), *([keyring.follow_file()] if keyring else [])]
             tasks = list(map(asyncio.create_task, chores))
@@ -58,20 +60,17 @@ def create_app(
             for task in tasks:
                 task.cancel()
 
-    # FastAPI's documentation pages would load scripts from other hosts.
-    app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.state.open_requests = open_requests
-    app.openapi = lambda: openapi_document(_ROUTES)  # type: ignore[method-assign]
-    app.router.routes += [
-        starlette.routing.Route(
-            route.path, Endpoint(route, upstream, uploads, open_requests), methods=[route.method]
-        )
+    routes = [
+        Route(route.path, Endpoint(route, upstream, uploads, open_requests), methods=[route.method])
         for route in _ROUTES
     ]
-    app.router.routes += PLAYGROUND_ROUTES
+    routes += [*PLAYGROUND_ROUTES, Route("/openapi.json", _send_document)]
     if load_metrics:
-        app.router.routes.append(load_route(upstream))
-    app.exception_handler(HTTPException)(_no_such_route)
+        routes.append(load_route(upstream))
+    handlers: dict[type, Any] = {HTTPException: _no_such_route}
+    app = Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    app.router.redirect_slashes = False
+    app.state.open_requests = open_requests
     if keyring:
         app.add_middleware(KeyGuard, keyring=keyring, keyless_paths=_KEYLESS_PATHS)
     if origins:  # Around the guard, since a browser's preflight carries no key.
@@ -83,6 +82,15 @@ def create_app(
             expose_headers=("*",),
         )
     return app
+
+
+@functools.cache
+def _document() -> bytes:
+    return encode_json(openapi_document(_ROUTES))
+
+
+async def _send_document(request: Request) -> Response:
+    return Response(_document(), media_type="application/json")
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable
 
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
@@ -22,7 +22,7 @@ _HUNG_UP = 499  # As nginx logs it.
 
 
 class Observer:
-    def __init__(self, app: FastAPI, client: AsyncClient, settings: Settings) -> None:
+    def __init__(self, app: Starlette, client: AsyncClient, settings: Settings) -> None:
         self._app = app
         self._routes = app.router.routes
         self._refusals = RefusalCounts(client)
