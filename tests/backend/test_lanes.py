@@ -6,6 +6,9 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import psutil
+import pytest
+
 from tokentide.backend import shared_core
 from tokentide.backend.lanes import Lanes
 
@@ -55,8 +58,12 @@ def test_busy_lanes_share_one_core_for_a_while(monkeypatch):
     assert os.sched_getaffinity(0) == allowed
 
 
-def test_lanes_work_where_a_thread_may_not_choose_its_core(monkeypatch):
-    monkeypatch.setattr(os, "sched_setaffinity", Mock(side_effect=PermissionError))
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [("os.sched_setaffinity", PermissionError()), ("psutil.Process", psutil.NoSuchProcess(1))],
+)
+def test_lanes_work_where_a_thread_may_not_choose_its_core(monkeypatch, call, error):
+    monkeypatch.setattr(call, Mock(side_effect=error))
     lanes = Lanes()
     assert cores_of_lanes(lanes, more_follow=True) == [os.sched_getaffinity(0)] * 3
     lanes.close()

@@ -84,7 +84,7 @@ def test_a_stream_that_is_cut_off_gets_an_error(drain_timeout_s, signals, status
 
 def test_a_signal_while_the_model_loads_stops_it():
     with running_server(tiny_model(), wait=False) as server:
-        wait_until(lambda: any(p.name().startswith("triton_") for p in server.descendants()))
+        wait_until(server.has_stubs)
         footprint = Footprint(server)
         server.process.terminate()
         assert server.process.wait(PATIENCE_S) == 0

@@ -67,6 +67,9 @@ class Server:
         """The process of `preprocessing`, `tensorrt_llm` or `postprocessing`."""
         return next(p for p in self.triton().children() if f"/{model}/1/" in " ".join(_argv(p)))
 
+    def has_stubs(self):
+        return any(_argv(p)[0].endswith("triton_python_backend_stub") for p in self.descendants())
+
     def gateway(self):
         return next(p for p in self.descendants() if _argv(p)[2:4] == ["tokentide", "gateway"])
 

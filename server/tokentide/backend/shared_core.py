@@ -13,6 +13,8 @@ import psutil
 
 # No core is ours. The system chooses anew this often, so a busy one is soon left.
 _STAY_S = 0.25
+# A sandbox may hide the core or forbid the move, which only costs speed.
+_UNLESS_FORBIDDEN = contextlib.suppress(OSError, psutil.Error)
 
 
 class SharedCore:
@@ -25,19 +27,20 @@ class SharedCore:
         self._until = 0.0
 
     def update(self, busy: bool) -> None:
-        if self._allowed is None:
-            if busy:
+        if self._allowed:
+            if time.monotonic() >= self._until:
+                self.leave()
+        elif busy:
+            with _UNLESS_FORBIDDEN:
                 self._allowed, self._until = os.sched_getaffinity(0), time.monotonic() + _STAY_S
                 self._confine({psutil.Process(threading.get_native_id()).cpu_num()})
-        elif time.monotonic() >= self._until:
-            self.leave()
 
     def leave(self) -> None:
-        if self._allowed:
-            self._confine(self._allowed)
-        self._allowed = None
+        allowed, self._allowed = self._allowed, None
+        if allowed:
+            with _UNLESS_FORBIDDEN:
+                self._confine(allowed)
 
     def _confine(self, cores: set[int]) -> None:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it, which only costs speed.
-            for thread in (0, *self._others):
-                os.sched_setaffinity(thread, cores)
+        for thread in (0, *self._others):
+            os.sched_setaffinity(thread, cores)
