@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from tokentide.gateway.errors import ApiError, Fault
 
@@ -24,24 +24,26 @@ class Uploads:
         self._unfinished_bytes = self._served_bytes = 0
 
     async def read(self, request: Request, limit_bytes: int) -> bytes:
-        _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
-        body = bytearray()
-        has_more = await _receive_piece(request, body, limit_bytes)
-        if not has_more and len(body) <= _SMALL_BYTES:  # Most are, and a task would delay them.
+        declared = int(request.headers.get("content-length", 0))
+        _check_size(declared, limit_bytes)
+        pieces = request.stream()
+        body = bytearray(await anext(pieces))
+        if len(body) == declared <= _SMALL_BYTES:  # Most come whole, and a task would delay them.
+            await pieces.aclose()
             return bytes(body)
         room = max(_MOST_BYTES_IN_ALL, 2 * limit_bytes)
 
         def make_room() -> None:
             self._forget(reading)
+            _check_size(len(body), limit_bytes)
             self._sizes[reading] = len(body)
             self._unfinished_bytes += len(body)
             self._shrink_to(room - self._served_bytes if len(body) > _SMALL_BYTES else room)
 
         async def receive() -> bytes:
             make_room()
-            more = has_more
-            while more:
-                more = await _receive_piece(request, body, limit_bytes)
+            async for piece in pieces:
+                body.extend(piece)
                 make_room()
             return bytes(body)
 
@@ -73,16 +75,6 @@ class Uploads:
 
     def _forget(self, reading: asyncio.Future[bytes]) -> None:
         self._unfinished_bytes -= self._sizes.pop(reading, 0)
-
-
-async def _receive_piece(request: Request, body: bytearray, limit_bytes: int) -> bool:
-    """Whether more follow."""
-    message = await request.receive()
-    if message["type"] == "http.disconnect":
-        raise ClientDisconnect
-    body.extend(message.get("body", b""))
-    _check_size(len(body), limit_bytes)
-    return bool(message.get("more_body"))
 
 
 def _check_size(size: int, limit_bytes: int) -> None:
